@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.20)
+project(tierline LANGUAGES CXX)
+
+option(TIERLINE_WERROR "Treat compiler warnings as errors" OFF)
+set(TIERLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE csrc)
+# Exactness: the compiler may neither fuse nor reorder floating-point operations.
+target_compile_options(options INTERFACE -ffp-contract=off -fno-fast-math -fno-math-errno)
+target_compile_options(options INTERFACE -Wall -Wextra -Wshadow $<$<BOOL:${TIERLINE_WERROR}>:-Werror>)
+if(TIERLINE_SANITIZE)
+  target_compile_options(options INTERFACE -fsanitize=${TIERLINE_SANITIZE} -fno-sanitize-recover=all)
+  target_link_options(options INTERFACE -fsanitize=${TIERLINE_SANITIZE})
+endif()
+
+add_library(executor STATIC
+  csrc/checks.cpp
+  csrc/executor.cpp
+  csrc/ops/attention.cpp
+  csrc/ops/experts.cpp
+  csrc/ops/rope.cpp
+  csrc/packing.cpp
+  csrc/sampler.cpp
+  csrc/targets.cpp
+  csrc/thread_pool.cpp)
+target_link_libraries(executor PUBLIC options Threads::Threads)
+
+# Compiles the kernels against csrc/simd/<name>.h, with the compiler flags that follow the name.
+function(add_kernel_target name)
+  add_library(kernels_${name} OBJECT csrc/kernels/target.cpp)
+  target_link_libraries(kernels_${name} PRIVATE options)
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_compile_definitions(kernels_${name} PRIVATE
+    TIERLINE_SIMD_HEADER="simd/${name}.h" TIERLINE_TARGET_NAME="${name}" TIERLINE_TABLE=${name}_kernels)
+  target_sources(executor PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+# The reference needs no speed, and unrolling it would double the build time.
+add_kernel_target(scalar -O1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernel_target(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_target(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernel_target(neon)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_kernels NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  target_link_libraries(_kernels PRIVATE executor)
+  install(TARGETS _kernels LIBRARY DESTINATION tierline/backends/native)
+else()
+  file(GLOB test_sources CONFIGURE_DEPENDS csrc/tests/*.cpp)
+  add_executable(native_tests ${test_sources})
+  target_link_libraries(native_tests PRIVATE executor)
+endif()

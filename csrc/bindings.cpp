@@ -1,0 +1,180 @@
+// The Python module. Arrays are borrowed: the caller keeps weights and cache alive for as long as
+// the executor that uses them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "executor.h"
+#include "packing.h"
+#include "require.h"
+#include "targets.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace tierline {
+namespace {
+
+template <class T>
+using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Bytes = Array<const uint8_t>;
+using Floats = std::optional<Array<const float>>;
+
+template <class T>
+std::span<T> view(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+std::span<T> view(const std::optional<Array<T>>& array) {
+  return array ? view(*array) : std::span<T>();
+}
+
+template <class Record>
+std::span<const Record> records(const Bytes& bytes) {
+  require(bytes.size() % sizeof(Record) == 0 &&
+              reinterpret_cast<uintptr_t>(bytes.data()) % alignof(Record) == 0,
+          "an array of records has the wrong size or alignment");
+  return {reinterpret_cast<const Record*>(bytes.data()), bytes.size() / sizeof(Record)};
+}
+
+const Kernels& target_named(std::string_view name) {
+  for (const Kernels* kernels : supported_targets()) {
+    if (name == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor has no such kernel target");
+}
+
+void bind_weights(nb::module_& module) {
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("float16", Dtype::kFloat16)
+      .value("bfloat16", Dtype::kBfloat16);
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Bytes data, Dtype dtype, int outputs, int inputs) {
+            const Matrix matrix{records<std::byte>(data).data(), dtype, outputs, inputs};
+            require(outputs > 0 && inputs > 0 && data.size() == matrix_bytes(matrix),
+                    "a matrix does not match its memory");
+            new (self) Matrix(matrix);
+          },
+          "data"_a.noconvert(), "dtype"_a, "outputs"_a, "inputs"_a);
+  module.def(
+      "pack_rows",
+      [](Bytes source, Dtype source_dtype, int inputs, Array<uint8_t> matrix, Dtype dtype,
+         int first_output, int part_count, int part) {
+        const size_t row_bytes = element_bytes(source_dtype) * inputs;
+        require(inputs > 0 && source.size() % row_bytes == 0, "the source is not whole rows");
+        const int rows = static_cast<int>(source.size() / row_bytes);
+        const nb::gil_scoped_release released;
+        return pack_rows(
+            {records<std::byte>(source).data(), source_dtype, rows, inputs},
+            {std::as_writable_bytes(view(matrix)), dtype, first_output, part_count, part});
+      },
+      "source"_a, "source_dtype"_a, "inputs"_a, "matrix"_a.noconvert(), "dtype"_a, "first_output"_a,
+      "part_count"_a, "part"_a);
+}
+
+void bind_program(nb::module_& module) {
+  nb::enum_<Epilogue>(module, "Epilogue")
+      .value("STORE", Epilogue::kStore)
+      .value("RESIDUAL", Epilogue::kResidual)
+      .value("GATE", Epilogue::kGate);
+  nb::class_<Embed>(module, "Embed").def(nb::init<int, Matrix, float>());
+  nb::class_<Norm>(module, "Norm")
+      .def("__init__", [](Norm* self, int input, int output, Floats weight, float epsilon) {
+        new (self) Norm{input, output, view(weight), epsilon};
+      });
+  nb::class_<Linear>(module, "Linear")
+      .def("__init__", [](Linear* self, int input, int output, Matrix weight, Floats bias,
+                          Epilogue epilogue, float scale) {
+        new (self) Linear{input, output, weight, view(bias), epilogue, scale};
+      });
+  nb::class_<RopeStore>(module, "RopeStore")
+      .def("__init__", [](RopeStore* self, int input, int layer, Floats query_norm, Floats key_norm,
+                          float epsilon) {
+        new (self) RopeStore{input, layer, view(query_norm), view(key_norm), epsilon};
+      });
+  nb::class_<Attention>(module, "Attention").def(nb::init<int, int, int, float>());
+  nb::class_<Route>(module, "Route").def(nb::init<int, bool>());
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<int, int, std::vector<Matrix>, std::vector<Matrix>, float>());
+  nb::class_<SelectRows>(module, "SelectRows").def(nb::init<int, int>());
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::vector<int>, std::vector<Operation>, std::vector<Operation>, int, int, int,
+                    std::vector<float>, float>(),
+           "buffer_widths"_a, "body"_a, "head"_a, "logits"_a, "query_heads"_a,
+           "experts_per_token"_a, "rope_frequencies"_a, "rope_scale"_a);
+}
+
+nb::list run_step(Executor& executor, Array<const int32_t> tokens, Bytes spans,
+                  Array<const int32_t> blocks, Bytes draws, Bytes adjustments,
+                  std::optional<Array<float>> logits) {
+  const Step step{view(tokens),
+                  records<Span>(spans),
+                  view(blocks),
+                  records<Draw>(draws),
+                  records<Adjustment>(adjustments),
+                  view(logits)};
+  std::vector<Outcome> outcomes;
+  {
+    const nb::gil_scoped_release released;
+    outcomes = executor.run(step);
+  }
+  nb::list results;
+  for (const Outcome& outcome : outcomes) {
+    nb::list scores;
+    for (const auto& [token, logprob, rank] : outcome.scores) {
+      scores.append(nb::make_tuple(token, logprob, rank));
+    }
+    results.append(nb::make_tuple(outcome.token, scores));
+  }
+  return results;
+}
+
+void bind_executor(nb::module_& module) {
+  nb::exception<Cancelled>(module, "Cancelled");
+  nb::class_<KvCache>(module, "KvCache")
+      .def(
+          "__init__",
+          [](KvCache* self, Array<uint16_t> memory, int block_count, int block_tokens, int layers,
+             int kv_heads, int head_dim) {
+            new (self) KvCache{view(memory), block_count, block_tokens, layers, kv_heads, head_dim};
+          },
+          "memory"_a.noconvert(), "block_count"_a, "block_tokens"_a, "layers"_a, "kv_heads"_a,
+          "head_dim"_a);
+  nb::class_<Limits>(module, "Limits")
+      .def(nb::init<int, int, int, int>(), "threads"_a, "pass_rows"_a, "head_rows"_a,
+           "expert_rows"_a);
+  nb::class_<Executor>(module, "Executor")
+      .def("__init__",
+           [](Executor* self, std::string_view target, Program program, KvCache cache,
+              Limits limits) {
+             new (self) Executor(target_named(target), std::move(program), cache, limits);
+           })
+      .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a,
+           "logits"_a.noconvert() = nb::none())
+      .def("cancel", &Executor::cancel);
+}
+
+}  // namespace
+}  // namespace tierline
+
+NB_MODULE(_kernels, module) {
+  using namespace tierline;
+  module.attr("LANES") = kLanes;
+  module.def("supported_targets", [] {
+    std::vector<std::string_view> names;
+    for (const Kernels* kernels : supported_targets()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.def("matches_scalar",
+             [](std::string_view target) { return matches_scalar(target_named(target)); });
+  bind_weights(module);
+  bind_program(module);
+  bind_executor(module);
+}

@@ -1,0 +1,159 @@
+#include "executor.h"
+
+#include <algorithm>
+
+#include "checks.h"
+#include "ops/linear.h"
+#include "packing.h"
+#include "require.h"
+
+namespace tierline {
+namespace {
+
+Program checked(Program program, const KvCache& cache, const Limits& limits) {
+  check_program(program, cache);
+  require(limits.threads > 0 && limits.head_rows > 0 && limits.pass_rows >= limits.head_rows &&
+              limits.expert_rows > 0,
+          "the executor's limits are invalid");
+  return program;
+}
+
+}  // namespace
+
+Executor::Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits)
+    : kernels_(kernels),
+      program_(checked(std::move(program), cache, limits)),
+      cache_(cache),
+      limits_(limits),
+      rope_(kernels, program_, cache_, limits.pass_rows),
+      attention_(kernels, cache_, program_.query_heads, limits.threads),
+      experts_(kernels, program_, limits.pass_rows, limits.expert_rows),
+      pool_(limits.threads) {
+  for (int width : program_.buffer_widths) buffers_.emplace_back(limits.pass_rows, width);
+  for (int thread = 0; thread < limits.threads; ++thread) {
+    samplers_.emplace_back(kernels, program_.buffer_widths[program_.logits]);
+  }
+}
+
+std::vector<Outcome> Executor::run(const Step& step) {
+  const std::scoped_lock lock(running_);
+  check_step(step, cache_, buffers_[program_.logits].width());
+  std::vector<Outcome> outcomes(step.draws.size());
+  first_adjustments_.assign(1, 0);
+  for (size_t draw = 0; draw < step.draws.size(); ++draw) {
+    outcomes[draw].scores.reserve(step.draws[draw].logprobs + 1);
+    first_adjustments_.push_back(first_adjustments_.back() + step.draws[draw].adjustment_count);
+  }
+
+  const int rows = static_cast<int>(step.tokens.size());
+  auto span = step.spans.begin();
+  int offset = 0;  // within the span
+  size_t draw = 0;
+  // Passes are of even size, since a short last one would stream all weights for little work.
+  for (int first = 0, passes = ceil_div(rows, limits_.pass_rows); passes > 0; --passes) {
+    const int end = first + ceil_div(rows - first, passes);
+    pass_.tokens = step.tokens.subspan(first, end - first);
+    pass_.rows.clear();
+    for (int row = first; row < end; ++row, ++offset) {
+      if (offset == span->token_count) {
+        ++span;
+        offset = 0;
+      }
+      pass_.rows.push_back({span->position + offset, &step.blocks[span->first_block], offset > 0});
+    }
+    run_body();
+
+    const auto in_pass = [&](size_t i) { return i < step.draws.size() && step.draws[i].row < end; };
+    while (in_pass(draw)) {
+      int count = 1;
+      while (count < limits_.head_rows && in_pass(draw + count)) ++count;
+      run_head(step, first, draw, std::span(outcomes).subspan(draw, count));
+      draw += count;
+    }
+    if (pool_.cancelled()) throw Cancelled();
+    first = end;
+  }
+  return outcomes;
+}
+
+void Executor::run_body() {
+  attention_.prepare(pass_);
+  pool_.run([&](Worker& worker) {
+    rope_.prepare(worker, pass_);
+    walk(worker, program_.body, pass_.size());
+  });
+}
+
+void Executor::run_head(const Step& step, int first_row, size_t first_draw,
+                        std::span<Outcome> outcomes) {
+  const int count = static_cast<int>(outcomes.size());
+  selected_rows_.clear();
+  for (const Draw& draw : step.draws.subspan(first_draw, count)) {
+    selected_rows_.push_back(draw.row - first_row);
+  }
+  const Buffer& logits = buffers_[program_.logits];
+  pool_.run([&](Worker& worker) {
+    walk(worker, program_.head, count);
+    worker.share_in_order(count, [&](int row) {
+      const size_t index = first_draw + row;
+      const Draw& draw = step.draws[index];
+      if (!step.logits.empty()) {
+        std::copy_n(logits.row(row), logits.width(), &step.logits[index * logits.width()]);
+      }
+      samplers_[worker.index()].draw(
+          logits.row(row), draw,
+          step.adjustments.subspan(first_adjustments_[index], draw.adjustment_count),
+          pass_.rows[selected_rows_[row]].position, outcomes[row]);
+    });
+  });
+}
+
+void Executor::walk(Worker& worker, const std::vector<Operation>& operations, int rows) {
+  for (const Operation& operation : operations) {
+    std::visit([&](const auto& op) { apply(worker, op, rows); }, operation);
+  }
+}
+
+void Executor::apply(Worker& worker, const Embed& op, int rows) {
+  worker.share_rows(rows, [&](int row) {
+    unpack_row(op.table, pass_.tokens[row], op.scale, buffers_[op.output].row(row));
+  });
+}
+
+void Executor::apply(Worker& worker, const Norm& op, int rows) {
+  const Buffer &input = buffers_[op.input], &output = buffers_[op.output];
+  worker.share_rows(rows, [&](int row) {
+    kernels_.rms_norm(input.row(row), op.weight.data(), op.epsilon, input.width(), output.row(row));
+  });
+}
+
+void Executor::apply(Worker& worker, const Linear& op, int rows) {
+  share_linear(worker, kernels_,
+               {op.weight, op.bias.empty() ? nullptr : op.bias.data(), op.epilogue, op.scale,
+                buffers_[op.input].rows(), nullptr, buffers_[op.output].rows(), 0, rows, 0, 0});
+}
+
+void Executor::apply(Worker& worker, const RopeStore& op, int) {
+  rope_.run(worker, pass_, op, buffers_[op.input]);
+}
+
+void Executor::apply(Worker& worker, const Attention& op, int) {
+  attention_.run(worker, op, buffers_[op.input], buffers_[op.output]);
+}
+
+void Executor::apply(Worker& worker, const Route& op, int rows) {
+  experts_.route(worker, op, buffers_[op.input], rows);
+}
+
+void Executor::apply(Worker& worker, const Experts& op, int rows) {
+  experts_.run(worker, op, buffers_[op.input], buffers_[op.output], rows);
+}
+
+void Executor::apply(Worker& worker, const SelectRows& op, int rows) {
+  const Buffer &input = buffers_[op.input], &output = buffers_[op.output];
+  worker.share_rows(rows, [&](int row) {
+    std::copy_n(input.row(selected_rows_[row]), input.width(), output.row(row));
+  });
+}
+
+}  // namespace tierline

@@ -1,0 +1,73 @@
+// Runs a Program, a whole step in one call.
+#pragma once
+
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "buffer.h"
+#include "kv_cache.h"
+#include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/rope.h"
+#include "pass.h"
+#include "program.h"
+#include "sampler.h"
+#include "step.h"
+#include "thread_pool.h"
+
+namespace tierline {
+
+// None of these changes a result.
+struct Limits {
+  int threads;
+  int pass_rows;    // rows in the body at once
+  int head_rows;    // rows of logits at once
+  int expert_rows;  // rows in the experts at once
+};
+
+struct Cancelled : std::runtime_error {
+  Cancelled() : std::runtime_error("the executor was cancelled") {}
+};
+
+class Executor {
+ public:
+  Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits);
+
+  // One outcome for each draw.
+  std::vector<Outcome> run(const Step& step);
+
+  // Makes the running step, and every later one, throw Cancelled. Safe from any thread.
+  void cancel() { pool_.cancel(); }
+
+ private:
+  void run_body();
+  void run_head(const Step& step, int first_row, size_t first_draw, std::span<Outcome> outcomes);
+  void walk(Worker& worker, const std::vector<Operation>& operations, int rows);
+
+  void apply(Worker& worker, const Embed& op, int rows);
+  void apply(Worker& worker, const Norm& op, int rows);
+  void apply(Worker& worker, const Linear& op, int rows);
+  void apply(Worker& worker, const RopeStore& op, int rows);
+  void apply(Worker& worker, const Attention& op, int rows);
+  void apply(Worker& worker, const Route& op, int rows);
+  void apply(Worker& worker, const Experts& op, int rows);
+  void apply(Worker& worker, const SelectRows& op, int rows);
+
+  const Kernels& kernels_;
+  const Program program_;
+  const KvCache cache_;
+  const Limits limits_;
+  std::vector<Buffer> buffers_;
+  Rope rope_;
+  PagedAttention attention_;
+  ExpertMixer experts_;
+  std::vector<Sampler> samplers_;  // by thread
+  Pass pass_;
+  std::vector<int> selected_rows_;
+  std::vector<size_t> first_adjustments_;  // by draw
+  std::mutex running_;
+  ThreadPool pool_;
+};
+
+}  // namespace tierline

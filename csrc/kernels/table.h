@@ -1,0 +1,86 @@
+// What a kernel target provides. Every target gives the same bits for the same call.
+#pragma once
+
+#include "matrix.h"
+
+namespace tierline {
+
+// A tile, the unit of every product, is at most this many rows by this many panels.
+constexpr int kTileRows = 6;
+constexpr int kTilePanels = 4;
+
+// Attention cuts a context at multiples of this. Changing it changes results.
+constexpr int kPieceTokens = 256;
+
+// Rows of floats. The stride leaves room to write whole vectors past the width.
+struct Rows {
+  float* data;
+  size_t stride;
+};
+
+enum class Epilogue {
+  kStore,     // output = scale * (product + bias)
+  kResidual,  // output += scale * (product + bias)
+  kGate,      // panels alternate between gate and up; output = silu(gate) * up
+};
+
+// Some rows of the input times a group of at most kTilePanels panels.
+struct LinearCall {
+  Matrix weight;
+  const float* bias;  // in panel order, padded like the panels; may be null
+  Epilogue epilogue;
+  float scale;
+  Rows input;
+  const int32_t* input_rows;  // which input row feeds each output row; null for the same row
+  Rows output;
+  int first_row, row_count;
+  int first_panel, panel_count;
+};
+
+// Attention over part of a context: for each query row, the largest score, the sum of
+// exp(score - largest), and the values weighted by those terms.
+struct Partial {
+  float* maxima;  // this and sums are padded to whole vectors
+  float* sums;
+  Rows values;
+};
+
+// Query rows that share a KV head, against one piece of their context.
+//
+// In a block, a head holds its keys as [token / lanes][dimension][token % lanes] with
+// lanes = min(kLanes, block_tokens), which makes them panels, then its values as
+// [token][dimension]. Up to a vector past the last value may be read and is then discarded.
+struct AttentionCall {
+  const float* const* queries;
+  const int32_t* lengths;  // how much of the piece each row sees: at least 1, never falling
+  int row_count;
+  int head_dim;
+  float scale;
+  const uint16_t* head;  // this head's keys in block 0
+  size_t block_stride;
+  int block_tokens;  // a power of two
+  const int32_t* blocks;
+  int first_position;
+  float* scores;         // scratch, row_count * kScoreStride
+  uint16_t* key_panels;  // scratch, kTilePanels * kLanes * head_dim
+  Partial result;
+};
+constexpr int kScoreStride = kPieceTokens + kLanes;
+
+struct Kernels {
+  const char* name;
+  void (*linear)(const LinearCall& call);
+  void (*attend)(const AttentionCall& call);
+  // Merges the piece that follows into the total.
+  void (*fold)(const Partial& total, const Partial& piece, int row_count, int head_dim);
+  void (*rms_norm)(const float* input, const float* weight, float epsilon, int count,
+                   float* output);
+  // To float16, saturating at its largest finite value.
+  void (*narrow)(const float* input, int count, uint16_t* output);
+  // Passes over NaN.
+  float (*maximum)(const float* input, int count);
+  // Writes exp((input - shift) * scale) and returns the sum. The output may be the input.
+  float (*exponentiate)(const float* input, float shift, float scale, int count, float* output);
+};
+
+}  // namespace tierline

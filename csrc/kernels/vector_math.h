@@ -1,0 +1,75 @@
+// Partial vectors, reductions and exp, built on the target's operations.
+#pragma once
+
+#include TIERLINE_SIMD_HEADER
+#include "matrix.h"
+
+namespace tierline {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+// In place of std::min, whose one shared instance could be compiled for a wider target.
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+// The first `count` floats, or a whole vector if there are enough; other lanes hold `fill`.
+inline Vec load_up_to(const float* from, int count, float fill) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+inline void store_up_to(float* to, int count, Vec a) {
+  if (count >= kLanes) [[likely]]
+    return store(to, a);
+  float lanes[kLanes];
+  store(lanes, a);
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i] = lanes[i];
+  }
+}
+
+// Combines the lanes in one fixed tree.
+template <class Combine>
+inline float reduce(Vec a, Combine combine) {
+  float lanes[kLanes];
+  store(lanes, a);
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+inline float sum_lanes(Vec a) {
+  return reduce(a, [](float x, float y) { return x + y; });
+}
+
+inline float max_lane(Vec a) {
+  return reduce(a, [](float x, float y) { return x > y ? x : y; });
+}
+
+// e^x to about two units in the last place. It is 0 below e^-64 and stops growing at e^64, which
+// keeps slow subnormal numbers out of the products that follow. NaN stays NaN.
+inline Vec exp(Vec x) {
+  constexpr float kLimit = 64.0f, kLog2E = 1.44269504f;
+  constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127.0f;
+  x = min(splat(kLimit), x);
+  const Vec biased = fma(x, splat(kLog2E), splat(kRounder));
+  const Vec power = biased - splat(kRounder);
+  const Vec rest = fma(power, splat(-kLn2Low), fma(power, splat(-kLn2High), x));
+  Vec series = fma(splat(1.0f / 720), rest, splat(1.0f / 120));
+  series = fma(series, rest, splat(1.0f / 24));
+  series = fma(series, rest, splat(1.0f / 6));
+  series = fma(series, rest, splat(0.5f));
+  series = fma(series, rest, splat(1.0f));
+  series = fma(series, rest, splat(1.0f));
+  return zero_where_less(x, splat(-kLimit), series * low_bits_as_exponent(biased));
+}
+
+}  // namespace
+}  // namespace tierline

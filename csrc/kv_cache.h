@@ -1,0 +1,27 @@
+// The first tier's memory, which the caller owns.
+#pragma once
+
+#include <span>
+
+#include "matrix.h"
+
+namespace tierline {
+
+// float16, as [block][layer][KV head][keys, values], so that a block is one run of bytes.
+// AttentionCall describes a head's layout. The memory extends kLanes elements past the last block.
+struct KvCache {
+  std::span<uint16_t> memory;
+  int block_count;
+  int block_tokens;
+  int layers;
+  int kv_heads;
+  int head_dim;
+
+  size_t head_stride() const { return size_t{2} * block_tokens * head_dim; }
+  size_t block_stride() const { return head_stride() * kv_heads * layers; }
+  uint16_t* head(int block, int layer, int kv_head) const {
+    return memory.data() + block * block_stride() + (layer * kv_heads + kv_head) * head_stride();
+  }
+};
+
+}  // namespace tierline

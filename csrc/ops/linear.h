@@ -1,0 +1,53 @@
+// Divides a product among threads. The inner dimension is never divided.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/table.h"
+#include "thread_pool.h"
+
+namespace tierline {
+
+// Cuts a matrix into groups of panels, as many as share out evenly among the threads.
+class PanelGroups {
+ public:
+  PanelGroups(const Matrix& weight, Epilogue epilogue, int threads)
+      : unit_(epilogue == Epilogue::kGate ? 2 : 1),
+        units_(ceil_div(weight.outputs, kLanes) / unit_),
+        count_(std::min(units_, round_up(ceil_div(units_ * unit_, kTilePanels), threads))) {}
+
+  int count() const { return count_; }
+
+  void select(int group, LinearCall& call) const {
+    call.first_panel = first_panel(group);
+    call.panel_count = first_panel(group + 1) - call.first_panel;
+  }
+
+ private:
+  int first_panel(int group) const {
+    return static_cast<int>(int64_t{units_} * group / count_) * unit_;
+  }
+
+  int unit_;  // a gate panel stays with its up panel
+  int units_;
+  int count_;
+};
+
+// Runs the call for all of its rows and all panels.
+inline void share_linear(Worker& worker, const Kernels& kernels, const LinearCall& whole) {
+  // A band of input rows stays in the second-level cache while the weights stream past it.
+  constexpr int kBandBytes = 384 << 10, kFewestBandRows = 8 * kTileRows;
+  const int band_rows = std::max(kFewestBandRows, kBandBytes / 4 / whole.weight.inputs);
+  const int bands = ceil_div(whole.row_count, band_rows);
+  const int rows_each = round_up(ceil_div(whole.row_count, bands), kTileRows);
+  const PanelGroups groups(whole.weight, whole.epilogue, worker.team_size());
+  worker.share(ceil_div(whole.row_count, rows_each) * groups.count(), [&](int item) {
+    LinearCall call = whole;
+    call.first_row = item / groups.count() * rows_each;
+    call.row_count = std::min(rows_each, whole.row_count - call.first_row);
+    groups.select(item % groups.count(), call);
+    kernels.linear(call);
+  });
+}
+
+}  // namespace tierline

@@ -1,0 +1,33 @@
+// Moves weights between a checkpoint's row-major form and panels.
+#pragma once
+
+#include <span>
+
+#include "matrix.h"
+
+namespace tierline {
+
+struct SourceRows {
+  const std::byte* data;
+  Dtype dtype;
+  int count;
+  int inputs;
+};
+
+// Source row i is output first_output + i of one part of the matrix. Parts take turns panel by
+// panel, as gate and up do: this part's panel p is the matrix's panel p * part_count + part.
+struct PackTarget {
+  std::span<std::byte> matrix;
+  Dtype dtype;
+  int first_output;
+  int part_count;
+  int part;
+};
+
+// Returns whether every value is finite in the target's type.
+bool pack_rows(const SourceRows& source, const PackTarget& target);
+
+// Writes one output's weights, times `scale`, as floats.
+void unpack_row(const Matrix& matrix, int output, float scale, float* row);
+
+}  // namespace tierline

@@ -1,0 +1,35 @@
+// Turns a row of logits into a token and log-probabilities.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/table.h"
+#include "step.h"
+
+namespace tierline {
+
+// One thread's scratch space. An outcome depends on the arguments alone.
+class Sampler {
+ public:
+  Sampler(const Kernels& kernels, int vocab_size);
+
+  // Log-probabilities are those of the model, before adjustments and temperature.
+  // `outcome.scores` must already have room for them, since workers may not throw.
+  void draw(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
+            int position, Outcome& outcome);
+
+ private:
+  int choose(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
+             int position);
+  void keep_candidates(const float* logits, const Draw& draw, float total);
+  void keep_likeliest(const float* logits, size_t count);
+  void score(const float* logits, float largest, float total, int count, Outcome& outcome);
+
+  const Kernels& kernels_;
+  int vocab_size_;
+  std::vector<float> adjusted_, weights_;
+  std::vector<int32_t> candidates_;
+};
+
+}  // namespace tierline
