@@ -1,0 +1,139 @@
+"""Runs a Program on the CPU, a whole step in one call."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.backends.interface import ADJUSTMENT, Draw, Outcome, StepCancelled
+from tierline.backends.native import _kernels
+from tierline.backends.native.memory import reserve
+from tierline.backends.native.packing import PackedWeights, WeightLayout
+from tierline.config.settings import Settings
+from tierline.core.plan import Plan
+from tierline.errors import InputError
+from tierline.model import program as ops
+from tierline.model.spec import ModelSpec
+
+# Rows in the layers at once, and rows of logits at once. Both are enough to hide the reading of
+# the weights behind the arithmetic, so more would only take memory.
+_PASS_ROWS = 512
+_HEAD_ROWS = 48
+
+# Span and Draw of csrc/step.h.
+_SPAN = np.dtype([(name, np.int32) for name in ("token_count", "position", "first_block")])
+_DRAW = np.dtype(
+    [(name, np.int32) for name in ("row", "known_token", "logprobs", "adjustment_count", "top_k")]
+    + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
+    + [("seed", np.uint64)]
+)
+_NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
+
+
+def block_bytes(spec: ModelSpec, block_tokens: int) -> int:
+    keys_and_values, float16_bytes = 2, 2
+    per_token = keys_and_values * spec.layers * spec.kv_heads * spec.head_dim * float16_bytes
+    return per_token * block_tokens
+
+
+def _expert_rows(settings: Settings) -> int:
+    return min(settings.moe_config.max_num_tokens or _PASS_ROWS, _PASS_ROWS)
+
+
+def scratch_bytes(program: ops.Program, settings: Settings) -> int:
+    """About the most memory that a step takes beside the weights and the cache."""
+    spec = program.spec
+    floats = _PASS_ROWS * (sum(program.widths.values()) - spec.vocab_size)
+    floats += (_HEAD_ROWS + 3 * (settings.num_threads or 1)) * spec.vocab_size
+    if mixture := spec.mixture:
+        slots = _expert_rows(settings) * mixture.experts_per_token
+        floats += slots * (mixture.inner_size + spec.hidden_size)
+    return 4 * floats
+
+
+def _bind(op: ops.Operation, weights: PackedWeights) -> "_kernels._Operation":
+    match op:
+        case ops.Embed():
+            return _kernels.Embed(op.output, weights.matrix(op.table), op.scale)
+        case ops.Norm():
+            return _kernels.Norm(op.input, op.output, weights.norm(op.weight), op.epsilon)
+        case ops.Linear():
+            matrix, bias = weights.matrix(op.weight), weights.bias(op.bias)
+            epilogue = _kernels.Epilogue[op.epilogue.name]
+            return _kernels.Linear(op.input, op.output, matrix, bias, epilogue, op.scale)
+        case ops.RopeStore():
+            norms = weights.norm(op.query_norm), weights.norm(op.key_norm)
+            return _kernels.RopeStore(op.input, op.layer, *norms, op.epsilon)
+        case ops.Attention():
+            return _kernels.Attention(op.input, op.output, op.layer, op.scale)
+        case ops.Route():
+            return _kernels.Route(op.input, op.renormalise)
+        case ops.Experts():
+            gate_up, down = ([weights.matrix(w) for w in group] for group in (op.gate_up, op.down))
+            return _kernels.Experts(op.input, op.output, gate_up, down, op.scale)
+        case ops.SelectRows():
+            return _kernels.SelectRows(op.input, op.output)
+    assert_never(op)
+
+
+class NativeBackend:
+    def __init__(
+        self, program: ops.Program, layout: WeightLayout, settings: Settings, block_count: int
+    ) -> None:
+        spec, block_tokens = program.spec, settings.kv_cache_config.tokens_per_block
+        # The executor borrows these two. Attention may read one vector past the last block.
+        cache_bytes = block_count * block_bytes(spec, block_tokens) + 2 * _kernels.LANES
+        self.cache = reserve(cache_bytes, "the KV cache").view(np.uint16)
+        self._weights = PackedWeights(layout)
+        bound = _kernels.Program(
+            buffer_widths=[program.widths[buffer] for buffer in ops.Buffer],
+            body=[_bind(op, self._weights) for op in program.body],
+            head=[_bind(op, self._weights) for op in program.head],
+            logits=ops.Buffer.LOGITS,
+            query_heads=spec.query_heads,
+            experts_per_token=spec.mixture.experts_per_token if spec.mixture else 0,
+            rope_frequencies=spec.rope.frequencies,
+            rope_scale=spec.rope.scale,
+        )
+        cache = _kernels.KvCache(
+            self.cache, block_count, block_tokens, spec.layers, spec.kv_heads, spec.head_dim
+        )
+        threads = settings.num_threads or 1
+        limits = _kernels.Limits(threads, _PASS_ROWS, _HEAD_ROWS, _expert_rows(settings))
+        try:
+            self.executor = _kernels.Executor(settings.kernel_target, bound, cache, limits)
+        except (RuntimeError, MemoryError) as error:
+            raise InputError(
+                f"cannot start {threads} threads ({error}); lower num_threads"
+            ) from None
+
+    def run(
+        self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
+    ) -> list[Outcome]:
+        """`logits`, if given, is a flat array that receives a copy of each draw's."""
+        spans, first_block = [], 0
+        for span in plan.spans:
+            spans.append((len(span.tokens), span.position, first_block))
+            first_block += len(span.blocks)
+        records, adjustments = [], [_NO_ADJUSTMENTS]
+        for row, known_token, logprobs, *sampling, changes in draws:
+            count = 0 if changes is None else len(changes)
+            records.append((row, known_token, logprobs, count, *sampling))
+            if changes is not None:
+                adjustments.append(changes)
+        try:
+            return self.executor.run(
+                np.fromiter(chain.from_iterable(span.tokens for span in plan.spans), np.int32),
+                np.array(spans, _SPAN).view(np.uint8),
+                np.fromiter(chain.from_iterable(span.blocks for span in plan.spans), np.int32),
+                np.array(records, _DRAW).view(np.uint8),
+                np.concatenate(adjustments).view(np.uint8),
+                logits,
+            )
+        except _kernels.Cancelled:
+            raise StepCancelled from None
+
+    def cancel(self) -> None:
+        self.executor.cancel()

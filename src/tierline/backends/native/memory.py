@@ -1,0 +1,24 @@
+"""Large zeroed arrays that take memory only where they are written."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.config.sizes import format_size
+from tierline.errors import InputError
+
+
+def reserve(size: int, purpose: str) -> NDArray[np.uint8]:
+    try:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise InputError(
+            f"cannot reserve {format_size(size)} for {purpose}: {error.strerror}; raise"
+            " `ulimit -v`, or lower kv_cache_config.cpu_kvcache_space_bytes"
+        ) from None
+    # Huge pages spare the TLB while weights stream past. Not every system has them.
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)

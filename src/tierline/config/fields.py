@@ -1,0 +1,131 @@
+"""How a setting is declared: as applied, as accepted but not applied, or as refused."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails, PydanticUseDefault
+
+from tierline.errors import shown
+
+
+class Support(StrEnum):
+    APPLIED = "applied"
+    NOT_APPLIED = "not applied"
+    REFUSED = "refused"
+
+
+def setting(default: Any, description: str, **constraints: Any) -> Any:
+    return Field(default, description=description, **constraints)
+
+
+def not_applied(default: Any, reason: str, **constraints: Any) -> Any:
+    """A setting that only tunes something we do not use. Setting it earns a notice."""
+    extra: dict[str, Any] = {"x-support": Support.NOT_APPLIED.value}
+    return Field(default, description=reason, json_schema_extra=extra, **constraints)
+
+
+def refused(reason: str, *off_values: Any) -> Any:
+    """A setting for a feature we lack. Only null and the off values pass; the first is default."""
+    extra: dict[str, Any] = {"x-support": Support.REFUSED.value, "x-off-values": list(off_values)}
+    return Field(next(iter(off_values), None), description=reason, json_schema_extra=extra)
+
+
+def _extra(field: FieldInfo) -> Mapping[str, Any]:
+    return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+
+
+def support_of(field: FieldInfo) -> Support:
+    return Support(_extra(field).get("x-support", Support.APPLIED))
+
+
+def off_values_of(field: FieldInfo) -> list[Any]:
+    return list(_extra(field).get("x-off-values", []))
+
+
+def types_of(field: FieldInfo) -> list[Any]:
+    """The members of the field's union, with the values of a Literal in place of it."""
+    members = [field.annotation]
+    if get_origin(field.annotation) not in (list, dict, tuple, Literal):
+        members = list(get_args(field.annotation)) or members
+    return [
+        item
+        for member in members
+        for item in (get_args(member) if get_origin(member) is Literal else [member])
+    ]
+
+
+def nearest_name(name: str, candidates: Iterable[str]) -> str:
+    """The candidate most like a mistaken name, by its letters and by its words."""
+
+    def words(text: str) -> set[str]:
+        return set(re.split(r"[-_.]+", text.replace("bytes", "size")))
+
+    def likeness(candidate: str) -> float:
+        letters = max(
+            difflib.SequenceMatcher(None, name, form).ratio()
+            for form in (candidate, candidate.rpartition(".")[2])
+        )
+        return letters + len(words(name) & words(candidate)) / len(words(name)) / 2
+
+    name = name[:100].lower()
+    return max(candidates, key=likeness)
+
+
+def explain(error: ErrorDetails) -> str:
+    """One of pydantic's complaints, as the end of a sentence that began with the key."""
+    reason = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        return "is missing"
+    reason = re.sub("^Input should", "it should", reason)
+    return f"cannot be {shown(error['input'])}: {reason}"
+
+
+class Block(BaseModel):
+    """A group of settings. Null stands for the default, and choices may be in any case."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                nearest = nearest_name(str(key), cls.model_fields)
+                raise ValueError(f"unknown setting {shown(key)}; did you mean {nearest}?")
+        return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
+        types = types_of(cls.model_fields[str(info.field_name)])
+        if value is None and type(None) not in types and Any not in types:
+            raise PydanticUseDefault
+        if isinstance(value, bool) and bool not in types and Any not in types:
+            raise ValueError("it is not an on or off switch")
+        if isinstance(value, str):
+            choices = {choice.lower(): choice for choice in types if isinstance(choice, str)}
+            return choices.get(value.lower(), value)
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _refuse(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        if support_of(field) is Support.REFUSED and value not in (None, {}, []):
+            off_values = [str(off).lower() for off in off_values_of(field)]
+            if str(value).lower() not in off_values:
+                cure = f" or set it to {off_values[0]}" if off_values else ""
+                raise ValueError(f"{field.description}; remove it{cure}")
+        return value

@@ -1,0 +1,185 @@
+"""TensorRT-LLM's and vLLM's settings that Tierline knows by name but does not act on."""
+
+from typing import Any, Literal
+
+from tierline.config.fields import Block, not_applied, refused
+from tierline.config.sizes import Size
+
+GPU_KERNELS = "it tunes GPU kernels, and the native backend runs on the CPU"
+GPU_MEMORY = "it sizes GPU memory; kv_cache_config.cpu_kvcache_space_bytes sizes the cache on CPUs"
+MANAGER = "it tunes TensorRT-LLM's own cache manager"
+RUNTIME = "it tunes TensorRT-LLM's own runtime"
+STATISTICS = "statistics come from the benchmark's --iteration_log and --request_json"
+NO_MAMBA = "it tunes state-space layers, which no supported model has"
+NO_ENCODER = "it tunes encoders, which no supported model has"
+WHOLE_BLOCKS = "prefixes are reused in whole blocks"
+
+ONE_RANK = "Tierline runs a model on one rank"
+ONE_TIER = "the KV cache has no tier below the first"
+NO_LORA = "LoRA is not supported (merge the adapter into the checkpoint)"
+NO_SPECULATION = "speculative decoding is not supported"
+NO_BEAMS = "beam search is not supported (n draws several samples)"
+NO_IMAGES = "images, video and encoder models are not supported"
+NO_RAY = "Ray and RPC orchestration are not supported"
+NO_HOOKS = "custom code in the engine is not supported"
+NO_QUANTIZATION = "quantisation is not supported (dtype chooses 16 or 32 bits)"
+NO_EXPORT = "exporting metrics, traces and events is not supported"
+NO_SHARING = "moving weights or cache between processes is not supported"
+
+Options = dict[str, Any] | None
+
+
+class ForeignKvCacheFields(Block):
+    free_gpu_memory_fraction: float = not_applied(0.9, GPU_MEMORY, ge=0, le=1)
+    max_gpu_total_bytes: Size = not_applied(0, GPU_MEMORY)
+    enable_partial_reuse: bool = not_applied(True, WHOLE_BLOCKS)
+    copy_on_partial_reuse: bool = not_applied(True, WHOLE_BLOCKS)
+    secondary_offload_min_priority: int | None = not_applied(None, ONE_TIER, ge=0, le=100)
+    disk_prefetch_num_reqs: int = not_applied(0, ONE_TIER, ge=0)
+    onboard_blocks: bool = not_applied(True, ONE_TIER)
+    attention_dp_events_gather_period_ms: int = not_applied(5, MANAGER)
+    iteration_stats_interval: int = not_applied(1, STATISTICS)
+    use_kv_cache_manager_v2: bool | Literal["auto"] = not_applied("auto", MANAGER)
+    max_util_for_resume: float = not_applied(0.95, MANAGER, ge=0, le=1)
+    cross_kv_cache_fraction: float | None = not_applied(None, NO_ENCODER, ge=0, le=1)
+    sink_token_length: int | None = not_applied(None, "TensorRT-LLM ignores it too")
+    use_uvm: bool = not_applied(False, GPU_MEMORY)
+    block_reuse_config: Options = not_applied(None, MANAGER)
+    pool_ratio: list[float] | None = not_applied(None, MANAGER)
+    avg_seq_len: int | None = not_applied(None, MANAGER)
+    enable_swa_scratch_reuse: bool = not_applied(False, MANAGER)
+    enable_kv_pool_rebalance: bool = not_applied(False, MANAGER)
+    kv_cache_event_hash_algo: str | None = not_applied(None, MANAGER)
+    fp8_context_mla_kv_len_cap: int | None = not_applied(None, GPU_KERNELS)
+    mamba_state_cache_interval: int | None = not_applied(None, NO_MAMBA)
+    mamba_state_config: Options = not_applied(None, NO_MAMBA)
+    mamba_ssm_cache_dtype: str | None = not_applied(None, NO_MAMBA)
+    mamba_ssm_stochastic_rounding: bool = not_applied(False, NO_MAMBA)
+    mamba_ssm_philox_rounds: int | None = not_applied(None, NO_MAMBA)
+
+    host_cache_size: Size | None = refused(ONE_TIER, 0)
+    disk_cache_size: Size | None = refused(ONE_TIER, 0)
+    disk_cache_path: Any = refused(ONE_TIER)
+    max_attention_window: Any = refused("attention windows are not supported (see max_seq_len)")
+    event_buffer_max_size: int = refused(NO_EXPORT, 0)
+    kv_events_config: Any = refused(NO_EXPORT)
+
+
+class ForeignSchedulerFields(Block):
+    use_python_scheduler: bool = not_applied(False, "there is one scheduler")
+    dynamic_batch_config: Options = not_applied(None, RUNTIME)
+
+    context_chunking_policy: str | None = refused(
+        "prompts are chunked in order of arrival", "FIRST_COME_FIRST_SERVED"
+    )
+    waiting_queue_policy: str = refused("requests start in order of arrival", "fcfs")
+
+
+class ForeignMoeFields(Block):
+    backend: Literal[
+        "AUTO", "CUTLASS", "CUTEDSL", "WIDEEP", "TRTLLM", "DEEPGEMM", "DENSEGEMM", "VANILLA",
+        "TRITON", "MARLIN", "MEGAMOE_DEEPGEMM", "MEGAMOE_CUTEDSL", "CUTEDSL_FC12",
+    ] = not_applied("AUTO", GPU_KERNELS)  # fmt: skip
+    disable_finalize_fusion: bool = not_applied(False, GPU_KERNELS)
+    use_low_precision_moe_combine: bool = not_applied(False, GPU_KERNELS)
+
+    load_balancer: Any = refused(ONE_RANK)
+
+
+class ForeignFields(Block):
+    trust_remote_code: bool = not_applied(False, "a checkpoint's own code is never run")
+    max_input_len: int | None = not_applied(None, "max_seq_len alone limits a prompt", gt=0)
+    gpus_per_node: int | None = not_applied(None, "the native backend uses no GPU", gt=0)
+    allreduce_strategy: str = not_applied("AUTO", GPU_KERNELS)
+    disable_overlap_scheduler: bool = not_applied(False, RUNTIME)
+    batch_wait_timeout_ms: float = not_applied(0, RUNTIME, ge=0)
+    batch_wait_timeout_iters: int = not_applied(0, RUNTIME, ge=0)
+    batch_wait_max_tokens_ratio: float = not_applied(0, RUNTIME, ge=0, le=1)
+    enable_early_first_token_response: bool = not_applied(False, RUNTIME)
+    sampler_type: str = not_applied("auto", RUNTIME)
+    sampler_force_async_worker: bool = not_applied(False, RUNTIME)
+    disable_flashinfer_sampling: bool = not_applied(False, GPU_KERNELS)
+    enable_speculative_beam_history_d2h: bool = not_applied(False, GPU_KERNELS)
+    attn_backend: str = not_applied("TRTLLM", GPU_KERNELS)
+    enforce_eager: bool = not_applied(False, GPU_KERNELS)
+    torch_compile_config: Options = not_applied(None, GPU_KERNELS)
+    prefill_cuda_graph_backend: str = not_applied("disabled", GPU_KERNELS)
+    prefill_capture_num_tokens: Any = not_applied(None, GPU_KERNELS)
+    enable_autotuner: bool = not_applied(True, GPU_KERNELS)
+    nvfp4_gemm_config: Options = not_applied(None, GPU_KERNELS)
+    enable_min_latency: bool = not_applied(False, GPU_KERNELS)
+    use_cute_dsl_blockscaling_mm: bool = not_applied(False, GPU_KERNELS)
+    use_cute_dsl_blockscaling_bmm: bool = not_applied(False, GPU_KERNELS)
+    use_cute_dsl_bf16_bmm: bool = not_applied(False, GPU_KERNELS)
+    use_cute_dsl_bf16_gemm: bool = not_applied(False, GPU_KERNELS)
+    enable_low_latency_host_dispatch: bool = not_applied(False, GPU_KERNELS)
+    enable_layerwise_nvtx_marker: bool = not_applied(False, GPU_KERNELS)
+    layer_wise_benchmarks_config: Options = not_applied(None, GPU_KERNELS)
+    enable_iter_perf_stats: bool = not_applied(False, STATISTICS)
+    enable_iter_req_stats: bool = not_applied(False, STATISTICS)
+    iter_stats_max_iterations: int | None = not_applied(None, STATISTICS)
+    request_stats_max_iterations: int | None = not_applied(None, STATISTICS)
+    max_stats_len: int = not_applied(1000, STATISTICS)
+    perf_metrics_max_requests: int = not_applied(0, STATISTICS)
+    telemetry_config: Options = not_applied(None, "Tierline sends no telemetry")
+    num_postprocess_workers: int = not_applied(0, RUNTIME, ge=0)
+    postprocess_tokenizer_dir: str | None = not_applied(None, RUNTIME)
+    num_serve_frontends: int = not_applied(1, RUNTIME, gt=0)
+    garbage_collection_gen0_threshold: int = not_applied(20000, RUNTIME)
+    env_overrides: Options = not_applied(None, "set environment variables before Tierline starts")
+    enable_resource_governor: bool = not_applied(False, RUNTIME)
+    disable_mm_encoder: bool = not_applied(False, NO_ENCODER)
+    encoder_max_batch_size: int | None = not_applied(None, NO_ENCODER)
+    encoder_max_num_tokens: int | None = not_applied(None, NO_ENCODER)
+    encoder_cuda_graph_config: Options = not_applied(None, NO_ENCODER)
+    enable_encoder_decoder_mixed_cuda_graph: bool = not_applied(False, NO_ENCODER)
+
+    tokenizer_mode: str = refused("the tokenizer always comes from tokenizer.json", "auto")
+    custom_tokenizer: Any = refused(NO_HOOKS)
+    checkpoint_format: str | None = refused("only Hugging Face checkpoints are read", "HF")
+    checkpoint_loader: Any = refused(NO_HOOKS)
+    quantization: Any = refused(NO_QUANTIZATION)
+    force_dynamic_quantization: bool = refused(NO_QUANTIZATION, False)
+    max_beam_width: int = refused(NO_BEAMS, 1)
+    tensor_parallel_size: int = refused(ONE_RANK, 1)
+    pipeline_parallel_size: int = refused(ONE_RANK, 1)
+    context_parallel_size: int = refused(ONE_RANK, 1)
+    moe_tensor_parallel_size: int | None = refused(ONE_RANK, 1, -1)
+    moe_expert_parallel_size: int | None = refused(ONE_RANK, 1, -1)
+    moe_cluster_parallel_size: int | None = refused(ONE_RANK, 1, -1)
+    pp_partition: Any = refused(ONE_RANK)
+    cp_config: Any = refused(ONE_RANK)
+    enable_attention_dp: bool = refused(ONE_RANK, False)
+    attention_dp_config: Any = refused(ONE_RANK)
+    enable_lm_head_tp_in_adp: bool = refused(ONE_RANK, False)
+    dwdp_config: Any = refused(ONE_RANK)
+    orchestrator_type: Any = refused(NO_RAY)
+    ray_worker_extension_cls: Any = refused(NO_RAY)
+    ray_placement_config: Any = refused(NO_RAY)
+    ray_worker_nsight_options: Any = refused(NO_RAY)
+    reorder_policy_config: Any = refused("requests start in order of arrival")
+    kv_connector_config: Any = refused(NO_SHARING)
+    cache_transceiver_config: Any = refused(NO_SHARING)
+    sparse_attention_config: Any = refused("sparse attention is not supported")
+    kv_cache_compression_config: Any = refused("KV cache compression is not supported")
+    enable_lora: bool = refused(NO_LORA, False)
+    lora_config: Any = refused(NO_LORA)
+    peft_cache_config: Any = refused(NO_LORA)
+    speculative_config: Any = refused(NO_SPECULATION)
+    decoding_config: Any = refused(NO_SPECULATION)
+    guided_decoding_backend: Any = refused("guided decoding is not supported")
+    gather_generation_logits: bool = refused("logits are not returned (ask for logprobs)", False)
+    batched_logits_processor: Any = refused(NO_HOOKS)
+    post_processor_hook: Any = refused(NO_HOOKS)
+    reasoning_parser: Any = refused("reasoning is not split from the answer")
+    return_perf_metrics: bool = refused(STATISTICS, False)
+    perf_metrics_output_dir: Any = refused(STATISTICS)
+    enable_energy_metrics: bool = refused("energy is not measured", False)
+    prometheus_metrics_config: Any = refused(NO_EXPORT)
+    otlp_traces_endpoint: Any = refused(NO_EXPORT)
+    sleep_config: Any = refused("sleep mode is not supported (shut the engine down)")
+    mx_config: Any = refused(NO_SHARING)
+    gms_config: Any = refused(NO_SHARING)
+    multimodal_config: Any = refused(NO_IMAGES)
+    mm_encoder_only: bool = refused(NO_IMAGES, False)
+    encode_only: bool = refused(NO_IMAGES, False)

@@ -1,0 +1,177 @@
+"""Every setting that Tierline applies. Flags, YAML, the schema and the docs derive from these."""
+
+import math
+import os
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from tierline.config.fields import Block, not_applied, setting
+from tierline.config.foreign import (
+    GPU_KERNELS,
+    ForeignFields,
+    ForeignKvCacheFields,
+    ForeignMoeFields,
+    ForeignSchedulerFields,
+)
+from tierline.config.sizes import GIB, Size
+from tierline.errors import InputError, shown
+
+CACHE_SPACE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
+DEFAULT_CACHE_BYTES = 4 * GIB
+_MAX_COUNT = 1 << 30
+_DTYPE_NAMES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+def cache_bytes_from_environment() -> int | None:
+    """None where the variable is unset, empty or 0."""
+    text = os.environ.get(CACHE_SPACE_VARIABLE, "").strip()
+    try:
+        gibibytes = float(text or 0)
+    except ValueError:
+        gibibytes = math.nan
+    if not 0 <= gibibytes < 1 << 32:
+        raise InputError(
+            f"{CACHE_SPACE_VARIABLE} cannot be {shown(text)}: give a number of GiB, such as 4 or"
+            " 0.5, or unset it"
+        )
+    return max(1, int(gibibytes * GIB)) if gibibytes else None
+
+
+def _dtype_name(value: Any) -> Any:
+    name = str(value).lower().removeprefix("torch.")
+    return value if value is None else _DTYPE_NAMES.get(name, name)
+
+
+class KvCacheConfig(ForeignKvCacheFields):
+    cpu_kvcache_space_bytes: Size = Field(
+        default_factory=lambda: cache_bytes_from_environment() or DEFAULT_CACHE_BYTES,
+        description=f"Memory for the KV cache. Defaults to {CACHE_SPACE_VARIABLE} GiB, or else to"
+        " 4 GiB or as much of that as is free.",
+    )
+    max_tokens: int | None = setting(None, "Caps the cache at this many tokens.", gt=0)
+    tokens_per_block: int = setting(32, "Tokens in a block: a power of two.", ge=2, le=4096)
+    enable_block_reuse: bool = setting(True, "Reuse the blocks of a prefix seen before.")
+    dtype: Literal["auto", "float16"] = setting("auto", "How the cache is stored: float16.")
+
+    _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
+
+    @field_validator("tokens_per_block")
+    @classmethod
+    def _check_power_of_two(cls, value: int) -> int:
+        if value & (value - 1):
+            raise ValueError("it should be a power of two, such as 16 or 32")
+        return value
+
+
+class SchedulerConfig(ForeignSchedulerFields):
+    capacity_scheduler_policy: Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"] = setting(
+        "MAX_UTILIZATION",
+        "MAX_UTILIZATION starts a request when its prompt fits, and pauses the newest when blocks"
+        " run out. GUARANTEED_NO_EVICT starts it only when its whole output fits too.",
+    )
+    enable_prefix_aware_scheduling: bool = setting(
+        True, "Hold a request back while another is computing a prefix that it can reuse."
+    )
+
+
+class MoeConfig(ForeignMoeFields):
+    max_num_tokens: int | None = setting(
+        None, "The most tokens that go through the experts at once.", gt=0, le=_MAX_COUNT
+    )
+
+
+class CudaGraphConfig(Block):
+    batch_sizes: list[PositiveInt] | None = not_applied(None, GPU_KERNELS)
+    max_batch_size: int = not_applied(0, GPU_KERNELS, ge=0)
+    enable_padding: bool = not_applied(False, GPU_KERNELS)
+    mode: str = not_applied("decode", GPU_KERNELS)
+
+    @model_validator(mode="after")
+    def _check_sizes_agree(self) -> Self:
+        if self.batch_sizes and self.max_batch_size not in (0, max(self.batch_sizes)):
+            raise ValueError("max_batch_size should equal the largest of batch_sizes")
+        return self
+
+
+class Settings(ForeignFields):
+    model: str | None = setting(None, "A Hugging Face model name, or a local folder.")
+    revision: str | None = setting(None, "The model's branch, tag or commit on the hub.")
+    tokenizer: str | None = setting(None, "A name or folder to take the tokenizer from instead.")
+    tokenizer_revision: str | None = setting(None, "The tokenizer's branch, tag or commit.")
+    skip_tokenizer_init: bool = setting(False, "Load no tokenizer, and work on token ids alone.")
+    download_dir: str | None = setting(None, "Where downloads go, in place of the hub's cache.")
+    model_kwargs: dict[str, Any] | None = setting(None, "Values that override config.json's.")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "auto", "dummy makes seeded random weights, and needs only config.json."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "How weights are stored; auto keeps the checkpoint's type. Sums are in float32."
+    )
+    generation_config: Literal["trtllm", "vllm", "auto"] = setting(
+        "trtllm",
+        "auto takes sampling defaults from generation_config.json; the others take only its end"
+        " tokens.",
+    )
+    seed: int | None = setting(
+        None, "Seeds dummy weights, and requests that have no seed of their own.", ge=0
+    )
+
+    backend: Literal["auto", "native"] = setting("auto", "What computes the model.")
+    num_threads: int | None = setting(
+        None,
+        "Compute threads. Defaults to the physical cores that affinity and the cgroup quota allow.",
+        gt=0,
+        le=1024,
+    )
+    kernel_target: Literal["auto", "avx512", "avx2", "neon", "scalar"] = setting(
+        "auto", "The instruction set. auto takes the fastest; all give the same results."
+    )
+
+    max_batch_size: int = setting(256, "The most requests that run at once.", gt=0, le=_MAX_COUNT)
+    max_num_tokens: int = setting(2048, "The most tokens in one step.", gt=0, le=_MAX_COUNT)
+    max_seq_len: int | None = setting(
+        None,
+        "The most tokens in a prompt and its output. Defaults to the model's context, lowered to"
+        " what the cache holds.",
+        ge=2,
+        le=_MAX_COUNT,
+    )
+    enable_chunked_prefill: bool = setting(True, "Spread a long prompt over several steps.")
+    stream_interval: int = setting(1, "After the first token, stream every this many.", gt=0)
+    print_iter_log: bool = setting(False, "Log a line for each step.")
+
+    kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
+    scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    moe_config: MoeConfig = Field(default_factory=MoeConfig)
+    cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
+
+    _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
+
+    @field_validator("model", "tokenizer", "download_dir", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+# Other names for settings: vLLM's, and older ones of TensorRT-LLM.
+ALIASES = {
+    "hf_revision": "revision",
+    "hf_overrides": "model_kwargs",
+    "max_model_len": "max_seq_len",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_num_tokens",
+    "block_size": "kv_cache_config.tokens_per_block",
+    "enable_prefix_caching": "kv_cache_config.enable_block_reuse",
+    "gpu_memory_utilization": "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_dtype": "kv_cache_config.dtype",
+    "cpu_kvcache_space_bytes": "kv_cache_config.cpu_kvcache_space_bytes",
+    "kv_cache_memory_bytes": "kv_cache_config.cpu_kvcache_space_bytes",
+    "kv_cache_config.kv_cache_memory_bytes": "kv_cache_config.cpu_kvcache_space_bytes",
+}

@@ -1,0 +1,19 @@
+"""One step's work, as immutable integers."""
+
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one request."""
+
+    request_id: int
+    position: int  # of the first token
+    tokens: tuple[int, ...]
+    blocks: tuple[int, ...]
+    samples: bool  # whether the last token's logits choose the next token
+    first_scored: int  # from this token of the span on, logits score the known next tokens
+    scored_tokens: tuple[int, ...]
+
+
+class Plan(NamedTuple):
+    spans: tuple[Span, ...]

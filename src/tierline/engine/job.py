@@ -1,0 +1,81 @@
+"""One completion in the engine: its request, how its tokens are drawn, and who hears of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.backends.interface import ADJUSTMENT, Draw, Score
+from tierline.config.sampling import SamplingParams
+from tierline.core.plan import Span
+from tierline.core.request import Request
+from tierline.outputs import FinishReason
+
+
+class Update(NamedTuple):
+    token: int | None = None
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Sequence[Score]] = ()
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    params: SamplingParams
+    seed: int
+    # Called on the engine's thread. Returning True ends the job, with no further update.
+    listener: Callable[[Update], bool]
+
+    def draws(self, span: Span, first_row: int, vocab_size: int) -> list[Draw]:
+        """The span's scored rows, and then its sampled one."""
+        params = self.params
+        draws = []
+        if span.scored_tokens:
+            count = _list_length(params.prompt_logprobs, vocab_size)
+            rows = enumerate(span.scored_tokens, first_row + span.first_scored)
+            draws = [Draw(row, token, count) for row, token in rows]
+        if span.samples:
+            draws.append(
+                Draw(
+                    row=first_row + len(span.tokens) - 1,
+                    logprobs=_list_length(params.logprobs, vocab_size),
+                    top_k=min(max(params.top_k, 0), vocab_size),
+                    temperature=params.temperature,
+                    top_p=params.top_p,
+                    min_p=params.min_p,
+                    seed=self.seed,
+                    adjustments=self._adjustments(),
+                )
+            )
+        return draws
+
+    def _adjustments(self) -> NDArray[np.void] | None:
+        params, request = self.params, self.request
+        parts = []
+        if params.repetition_penalty != 1:
+            parts.append(_adjust(np.unique(request.tokens), params.repetition_penalty, 0))
+        if params.presence_penalty or params.frequency_penalty:
+            tokens, counts = np.unique(request.tokens[request.prompt_length :], return_counts=True)
+            bias = -params.presence_penalty - params.frequency_penalty * counts
+            parts.append(_adjust(tokens, 1, bias))
+        if len(request.tokens) - request.prompt_length < params.min_tokens:
+            parts.append(_adjust(np.fromiter(request.stop_tokens, np.int32), 1, -np.inf))
+        return np.concatenate(parts) if parts else None
+
+
+def _list_length(logprobs: int | None, vocab_size: int) -> int:
+    if logprobs is None:
+        return -1
+    return vocab_size if logprobs == -1 else min(logprobs, vocab_size)
+
+
+def _adjust(
+    tokens: NDArray[np.integer], penalty: float, bias: float | NDArray[np.floating]
+) -> NDArray[np.void]:
+    records = np.empty(len(tokens), ADJUSTMENT)
+    records["token"], records["penalty"], records["bias"] = tokens, penalty, bias
+    return records

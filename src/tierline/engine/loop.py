@@ -1,0 +1,108 @@
+"""The engine's step: schedule, run, commit."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tierline.backends.interface import Backend, Draw, Outcome
+from tierline.core.plan import Plan, Span
+from tierline.core.scheduler import Counters, Scheduler
+from tierline.engine.job import Job, Update
+
+_NO_TOKEN = (
+    "no token could be chosen: the model's logits are not finite, or min_tokens bans every token"
+)
+
+
+class StepRecord(NamedTuple):
+    started_ns: int
+    ended_ns: int
+    prompt_requests: int  # those that computed more than their newest output token
+    prompt_tokens: int
+    generating_requests: int
+    finished_requests: int
+
+
+class Engine:
+    """Belongs to one thread."""
+
+    def __init__(self, scheduler: Scheduler, backend: Backend, vocab_size: int) -> None:
+        self.scheduler = scheduler
+        self.backend = backend
+        self.observers: list[Callable[[StepRecord], None]] = []
+        self.jobs: dict[int, Job] = {}
+        self._vocab_size = vocab_size
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.id] = job
+        self.scheduler.add(job.request)
+
+    def abort(self, request_id: int, error: str | None = None) -> None:
+        if job := self.jobs.pop(request_id, None):
+            self.scheduler.abort(request_id)
+            job.listener(Update(finish_reason="error" if error else "abort", error=error))
+
+    def reset(self) -> None:
+        """Forgets every cached prefix, and starts the counters again."""
+        self.scheduler.pool.forget()
+        self.scheduler.counters = Counters()
+
+    def step(self) -> None:
+        started = time.perf_counter_ns()
+        plan = self.scheduler.schedule()
+        open_jobs = len(self.jobs)
+        generating = sum(self._is_generating(span) for span in plan.spans)
+        outcomes = self._run(plan)
+
+        sampled = {}
+        for span, own in zip(plan.spans, outcomes, strict=True):
+            if any(token < 0 for token, _ in own):
+                self.abort(span.request_id, _NO_TOKEN)
+            elif span.samples:
+                sampled[span.request_id] = own[-1][0]
+        self.scheduler.commit(plan, sampled)
+        for span, own in zip(plan.spans, outcomes, strict=True):
+            if own and (job := self.jobs.get(span.request_id)):
+                self._report(job, span, own)
+
+        if self.observers:
+            record = StepRecord(
+                started_ns=started,
+                ended_ns=time.perf_counter_ns(),
+                prompt_requests=len(plan.spans) - generating,
+                prompt_tokens=sum(len(span.tokens) for span in plan.spans) - generating,
+                generating_requests=generating,
+                finished_requests=open_jobs - len(self.jobs),
+            )
+            for observer in self.observers:
+                observer(record)
+
+    def _is_generating(self, span: Span) -> bool:
+        prompt_length = self.jobs[span.request_id].request.prompt_length
+        return span.samples and len(span.tokens) == 1 and span.position >= prompt_length
+
+    def _run(self, plan: Plan) -> list[list[Outcome]]:
+        """The outcomes of each span's draws."""
+        draws: list[Draw] = []
+        ranges, row = [], 0
+        for span in plan.spans:
+            first = len(draws)
+            draws += self.jobs[span.request_id].draws(span, row, self._vocab_size)
+            ranges.append(slice(first, len(draws)))
+            row += len(span.tokens)
+        outcomes = self.backend.run(plan, draws)
+        return [outcomes[own] for own in ranges]
+
+    def _report(self, job: Job, span: Span, outcomes: list[Outcome]) -> None:
+        request = job.request
+        prompt_scores = [scores for _, scores in outcomes[: len(span.scored_tokens)]]
+        if not span.samples:
+            update = Update(prompt_scores=prompt_scores)
+        elif request.finished:
+            stopped = outcomes[-1][0] in request.stop_tokens
+            update = Update(*outcomes[-1], prompt_scores, "stop" if stopped else "length")
+        else:
+            update = Update(*outcomes[-1], prompt_scores)
+        if job.listener(update) or request.finished:
+            self.scheduler.abort(request.id)
+            del self.jobs[request.id]

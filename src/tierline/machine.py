@@ -1,0 +1,99 @@
+"""The processors and memory that this process may use."""
+
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Memory:
+    available: int
+    limit: str  # what bounds it, in words
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and its visible ancestors, in version 1 and version 2."""
+    groups = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            groups["cgroup2"] = PurePosixPath(group)
+        elif controller in controllers.split(","):
+            groups["cgroup"] = PurePosixPath(group)
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, options = filesystem.split(" ")[0], filesystem.split(" ")[-1]
+        if kind not in groups or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        mounted_group, mount_point = mount.split()[3:5]
+        folder = root / mount_point.lstrip("/")
+        yield folder
+        if groups[kind].is_relative_to(mounted_group):
+            for name in groups[kind].relative_to(mounted_group).parts:
+                folder /= name
+                yield folder
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    for folder in _cgroup_folders("cpu", root):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        if not quota:
+            quota, period = _read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) // int(period)
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """One for each physical core that affinity allows, within the cgroup quota rounded down.
+
+    A thread beyond the quota gets the whole process throttled, and two threads on one core compete
+    for the same multipliers.
+    """
+    cores = {
+        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in allowed_cpus()
+    }
+    return max(1, min([len(cores), *_cpu_quotas(root)]))
+
+
+def _cgroup_memory(root: Path) -> Iterator[Memory]:
+    for folder in _cgroup_folders("memory", root):
+        pairs = (line.split() for line in _read(folder / "memory.stat").splitlines())
+        usage = {pair[0]: int(pair[1]) for pair in pairs}
+        # The page cache is left out, since the kernel gives it up on demand.
+        used = sum(usage.get(key, 0) for key in ("anon", "shmem", "total_rss", "total_shmem"))
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _read(folder / name)).isdigit():
+                yield Memory(max(0, int(limit) - used), f"the cgroup's {name} of {int(limit):,}")
+
+
+def available_memory(root: Path = _ROOT) -> Memory:
+    """What is left under the tightest of the host's memory and every cgroup limit."""
+    host = Memory(psutil.virtual_memory().available, "the host's free memory")
+    return min([host, *_cgroup_memory(root)], key=lambda memory: memory.available)
+
+
+def processor_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

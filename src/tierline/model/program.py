@@ -1,0 +1,150 @@
+"""A model as flat lists of coarse operations, which every backend runs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from typing import TypeAlias
+
+from tierline.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Rows of a checkpoint's tensor. Leading dimensions count as rows; a vector is one column."""
+
+    name: str
+    shape: tuple[int, ...]
+    first_row: int
+    rows: int
+
+    @classmethod
+    def whole(cls, name: str, *shape: int) -> "Slice":
+        return cls(name, shape, 0, math.prod(shape[:-1]) if len(shape) > 1 else shape[0])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if len(self.shape) > 1 else 1
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A reference to slices, one above the other. A gated weight is a gate and then its up."""
+
+    parts: tuple[Slice, ...]
+    gated: bool = False
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.parts[0].shape) == 1
+
+
+class Buffer(IntEnum):
+    """Activations, with a row for each token."""
+
+    RESIDUAL = 0
+    NORMED = auto()
+    HEADS = auto()
+    ATTENDED = auto()
+    INNER = auto()
+    ROUTER = auto()
+    LOGITS = auto()
+
+
+class Epilogue(Enum):
+    STORE = auto()  # output = scale * (product + bias)
+    RESIDUAL = auto()  # output += scale * (product + bias)
+    GATE = auto()  # output = silu(gate) * up
+
+
+@dataclass(frozen=True)
+class Embed:
+    output: Buffer
+    table: Weight
+    scale: float
+
+
+@dataclass(frozen=True)
+class Norm:
+    input: Buffer
+    output: Buffer
+    weight: Weight
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Linear:
+    input: Buffer
+    output: Buffer
+    weight: Weight
+    bias: Weight | None = None
+    epilogue: Epilogue = Epilogue.STORE
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class RopeStore:
+    """Norms and rotates the queries and keys in place, and caches the keys and values."""
+
+    input: Buffer
+    layer: int
+    query_norm: Weight | None
+    key_norm: Weight | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    input: Buffer
+    output: Buffer
+    layer: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Route:
+    """Chooses each row's experts, for the Experts that follows."""
+
+    input: Buffer
+    renormalise: bool
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Adds the chosen experts' weighted outputs, times `scale`, to the output."""
+
+    input: Buffer
+    output: Buffer
+    gate_up: tuple[Weight, ...]
+    down: tuple[Weight, ...]
+    scale: float
+
+
+@dataclass(frozen=True)
+class SelectRows:
+    """Gathers the rows whose logits are needed."""
+
+    input: Buffer
+    output: Buffer
+
+
+Operation: TypeAlias = Embed | Norm | Linear | RopeStore | Attention | Route | Experts | SelectRows
+
+
+@dataclass(frozen=True)
+class Program:
+    spec: ModelSpec
+    widths: dict[Buffer, int]
+    body: tuple[Operation, ...]  # runs on every row
+    head: tuple[Operation, ...]  # runs on the rows that are sampled or scored
+
+    def weights(self) -> list[Weight]:
+        """Each weight once, in order of first use."""
+        return list(dict.fromkeys(w for op in self.body + self.head for w in _weights_of(op)))
+
+
+def _weights_of(operation: Operation) -> Iterator[Weight]:
+    for value in vars(operation).values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Weight):
+                yield item

@@ -1,0 +1,129 @@
+"""Sizes the first tier of the KV cache, and the longest sequence that follows from it."""
+
+import logging
+from dataclasses import dataclass
+
+from tierline.config.resolve import CACHE_BYTES, DEFAULT, Configuration
+from tierline.config.settings import CACHE_SPACE_VARIABLE
+from tierline.config.sizes import format_size
+from tierline.errors import InputError
+from tierline.machine import Memory
+from tierline.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+MAX_TOKENS = "kv_cache_config.max_tokens"
+_MAX_BLOCKS = (1 << 31) - 1
+# For requests, outputs and the interpreter's growth.
+_SPARE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    blocks: int
+    block_tokens: int
+    block_bytes: int
+    limit: str  # the one that won
+    cure: str  # how to get more
+
+    @property
+    def tokens(self) -> int:
+        return self.blocks * self.block_tokens
+
+    @property
+    def bytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+    def __str__(self) -> str:
+        return (
+            f"{self.blocks:,} blocks of {self.block_bytes:,} bytes and {self.block_tokens} tokens"
+            f" = {self.tokens:,} tokens, limited by {self.limit}"
+        )
+
+
+def size_cache(
+    config: Configuration, block_bytes: int, weight_bytes: int, scratch_bytes: int, memory: Memory
+) -> CacheBudget:
+    """The default size shrinks to fit the memory; a size that was asked for has to fit."""
+    cache, origin = config.settings.kv_cache_config, config.origin(CACHE_BYTES)
+
+    def budget(blocks: int, limit: str, cure: str) -> CacheBudget:
+        return CacheBudget(
+            min(blocks, _MAX_BLOCKS), cache.tokens_per_block, block_bytes, limit, cure
+        )
+
+    space = cache.cpu_kvcache_space_bytes
+    if origin == DEFAULT:
+        logger.info(
+            "%s is unset or 0, so the KV cache gets up to %s",
+            CACHE_SPACE_VARIABLE,
+            format_size(space),
+        )
+    limit = f"{CACHE_BYTES} = {format_size(space)} ({origin})"
+    chosen = budget(space // block_bytes, limit, f"raise {CACHE_BYTES} or {CACHE_SPACE_VARIABLE}")
+    if cache.max_tokens and cache.max_tokens // cache.tokens_per_block <= chosen.blocks:
+        limit = f"{MAX_TOKENS} = {cache.max_tokens} ({config.origin(MAX_TOKENS)})"
+        chosen = budget(cache.max_tokens // cache.tokens_per_block, limit, f"raise {MAX_TOKENS}")
+    if chosen.blocks == 0:
+        raise InputError(
+            f"{chosen.limit} is less than one block, which is {cache.tokens_per_block} tokens and"
+            f" {block_bytes:,} bytes; {chosen.cure}"
+        )
+
+    working = scratch_bytes + _SPARE_BYTES
+    room = memory.available - weight_bytes - working
+    fixed = f"weights {format_size(weight_bytes)} + working memory {format_size(working)}"
+    free = f"{format_size(memory.available)} available under {memory.limit}"
+    if room < block_bytes:
+        raise InputError(
+            f"the model does not fit: {fixed} leave no room for a KV cache in the {free}; give the"
+            " process more memory, or use a smaller model or a 16-bit dtype"
+        )
+    if chosen.bytes > room:
+        if origin != DEFAULT:
+            raise InputError(
+                f"{chosen.limit} does not fit: {fixed} + KV cache {format_size(chosen.bytes)} is"
+                f" over the {free}; lower it to {format_size(room * 99 // 100)} or less"
+            )
+        chosen = budget(room // block_bytes, memory.limit, "give the process more memory")
+    total = format_size(weight_bytes + working + chosen.bytes)
+    logger.info(
+        "Memory: %s + KV cache %s = %s, of %s", fixed, format_size(chosen.bytes), total, free
+    )
+    logger.info("KV cache: %s", chosen)
+    return chosen
+
+
+def model_seq_len(config: Configuration, spec: ModelSpec, wanted: int | None) -> int:
+    """`max_seq_len` as far as the model decides it. `wanted` is the default, if not its context."""
+    given, context = config.settings.max_seq_len, spec.rope.context
+    if given and given > context:
+        raise InputError(
+            f"{config.origin('max_seq_len')}: max_seq_len is {given}, but the model's context is"
+            f" {context} tokens; lower it, or extend the context through model_kwargs"
+        )
+    length = given or min(wanted or context, context)
+    if spec.sliding_window and spec.sliding_window < length:
+        raise InputError(
+            f"the model has a sliding_window of {spec.sliding_window} tokens, which is shorter than"
+            f" max_seq_len ({length}), and windowed attention is not supported; set max_seq_len to"
+            f" {spec.sliding_window} or less"
+        )
+    return length
+
+
+def fit_seq_len(config: Configuration, length: int, budget: CacheBudget) -> int:
+    if length <= budget.tokens:
+        return length
+    if config.settings.max_seq_len:
+        needed = -(-length // budget.block_tokens) * budget.block_bytes
+        raise InputError(
+            f"{config.origin('max_seq_len')}: max_seq_len is {length}, which takes"
+            f" {format_size(needed)} of KV cache, but that has {budget}; {budget.cure}, or lower"
+            f" max_seq_len to {budget.tokens}"
+        )
+    logger.warning(
+        "max_seq_len is lowered from %d to %d, which is what the KV cache holds; for more, %s",
+        *(length, budget.tokens, budget.cure),
+    )
+    return budget.tokens

@@ -1,0 +1,164 @@
+"""A request on its way through the engine, to wait for or to stream."""
+
+import asyncio
+import contextlib
+import threading
+from array import array
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from tierline.config.sampling import SamplingParams
+from tierline.core.request import Request
+from tierline.engine.job import Job, Update
+from tierline.outputs import RequestOutput
+from tierline.runtime.assembly import Runtime
+from tierline.runtime.completion import Completion
+
+
+class Generation:
+    """Await it, iterate over it (with `for` or `async for`), or call `result`.
+
+    Each output holds everything so far, so a slow reader skips ahead and nothing piles up. A reader
+    that is cancelled, or leaves its loop early, aborts the request.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        tokens: "array[int]",
+        params: SamplingParams,
+        prompt: str | None = None,
+        streaming: bool = False,
+        on_progress: Callable[[], None] | None = None,
+    ) -> None:
+        """`params` come from `Model.complete`. `on_progress` is called on the engine's thread."""
+        self._runtime, self._tokens, self._params, self._prompt = runtime, tokens, params, prompt
+        self._interval = runtime.config.settings.stream_interval if streaming else None
+        self._changed = threading.Condition()
+        self._version = 0  # counts the outputs that readers were told of
+        self._wakers = [on_progress] if on_progress else []
+        self._open = params.n
+        tokenizer = runtime.model.tokenizer if params.detokenize else None
+        self._completions = [Completion(i, tokens, params, tokenizer) for i in range(params.n)]
+
+        room = runtime.max_seq_len - len(tokens)
+        stop_tokens = runtime.model.stop_tokens(params)
+        self._requests = [
+            Request(
+                next(runtime.request_ids),
+                tokens[:],
+                len(tokens) + min(params.max_tokens or room, room),
+                stop_tokens,
+                scores_prompt=params.prompt_logprobs is not None and index == 0,
+            )
+            for index in range(params.n)
+        ]
+        self.request_id = self._requests[0].id
+
+    @property
+    def finished(self) -> bool:
+        return self._open == 0
+
+    def abort(self) -> None:
+        """Ends the request after the running step. What it has generated stays readable."""
+        if not self.finished:
+            self._runtime.thread.abort([request.id for request in self._requests])
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.finished, timeout):
+                raise TimeoutError(f"request {self.request_id} is still running")
+            return self._output(None)
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        output, seen = None, 0
+        try:
+            while output is None or not output.finished:
+                with self._changed:
+                    while self._version == seen:
+                        self._changed.wait()
+                    output, seen = self._output(output), self._version
+                yield output
+        finally:
+            self.abort()
+
+    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(changed.set)
+
+        output, seen = None, 0
+        with self._changed:
+            self._wakers.append(wake)
+        try:
+            while output is None or not output.finished:
+                while self._version == seen:
+                    await changed.wait()
+                    changed.clear()
+                with self._changed:
+                    output, seen = self._output(output), self._version
+                yield output
+        finally:
+            with self._changed:
+                self._wakers.remove(wake)
+            self.abort()
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        async def finish() -> RequestOutput:
+            async for _ in self:
+                pass
+            return self.result()
+
+        return finish().__await__()
+
+    def _jobs(self) -> list[Job]:
+        seed_for, params = self._runtime.seed_for, self._params
+        return [
+            Job(request, params, seed_for(params.seed, request.id, i), partial(self._hear, i))
+            for i, request in enumerate(self._requests)
+        ]
+
+    def _hear(self, index: int, update: Update) -> bool:
+        completion = self._completions[index]
+        with self._changed:
+            completion.take(update)
+            count, done = len(completion.token_ids), completion.finish_reason is not None
+            self._open -= done
+            due = self._interval and update.token is not None and (count - 1) % self._interval == 0
+            if not (self.finished or due):
+                return done
+            self._version += 1
+            self._changed.notify_all()
+            wakers = list(self._wakers)
+        for wake in wakers:
+            wake()
+        return done
+
+    def _output(self, previous: RequestOutput | None) -> RequestOutput:
+        first, scored = self._completions[0], self._params.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self._prompt,
+            prompt_token_ids=previous.prompt_token_ids if previous else self._tokens.tolist(),
+            prompt_logprobs=list(first.prompt_logprobs) if scored else None,
+            outputs=[
+                completion.output(previous.outputs[index] if previous else None)
+                for index, completion in enumerate(self._completions)
+            ],
+            finished=self.finished,
+            num_cached_tokens=self._requests[0].cached_tokens or 0,
+            error=next((c.error for c in self._completions if c.error), None),
+        )
+
+
+def submit(runtime: Runtime, generations: Sequence[Generation]) -> None:
+    runtime.thread.submit([job for generation in generations for job in generation._jobs()])
+
+
+def refuse(generation: Generation, reason: str) -> None:
+    """Finishes a generation that will not be submitted."""
+    for job in generation._jobs():
+        job.listener(Update(finish_reason="error", error=reason))

@@ -1,0 +1,55 @@
+"""A checkpoint's tokenizer."""
+
+from collections.abc import Sequence
+
+import tokenizers
+
+from tierline.errors import InputError
+from tierline.text.chat import ChatTemplate
+from tierline.textfile import read_text
+from tierline.weights.repository import Repository
+
+_MAX_FILE_CHARACTERS = 256 << 20
+
+
+class Tokenizer:
+    def __init__(self, repository: Repository) -> None:
+        path = repository.require("tokenizer.json")
+        text = read_text(path, _MAX_FILE_CHARACTERS)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{path} is not a tokenizer ({error}); download it again") from None
+        # Some files keep the settings of their last training run.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = repository.read_json("tokenizer_config.json")
+        named = {**repository.read_json("special_tokens_map.json"), **config}
+        special_tokens = {
+            name: content
+            for name, token in named.items()
+            if name.endswith("_token")
+            and isinstance(
+                content := token.get("content") if isinstance(token, dict) else token, str
+            )
+        }
+        end = special_tokens.get("eos_token")
+        self.eos_token_id: int | None = self._tokenizer.token_to_id(end) if end else None
+        self.vocab_size: int = self._tokenizer.get_vocab_size()
+        template = repository.find("chat_template.jinja")
+        source = read_text(template, 1 << 20) if template else config.get("chat_template")
+        self.chat_template = ChatTemplate(source, special_tokens)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode at character {error.start}") from None
+        try:
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:
+            raise InputError(f"the tokenizer cannot encode the text: {error}") from None
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens))

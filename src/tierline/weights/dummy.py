@@ -1,0 +1,34 @@
+"""Seeded random weights, for measuring a model of which there is only a config.json."""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.model.program import Slice
+from tierline.weights.source import chunk_rows
+
+
+class DummyWeights:
+    """A value depends on the seed, the tensor's name and its place, and not on how it is read."""
+
+    def __init__(self, seed: int, dtype: str) -> None:
+        self._seed = seed
+        self._dtype = dtype
+
+    def dtype_of(self, part: Slice) -> str:
+        return self._dtype
+
+    def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
+        draws_per_row = -(-part.columns // 4)  # a draw has 64 bits, and a value takes 16
+        generator = np.random.PCG64([self._seed, zlib.crc32(part.name.encode())])
+        generator.advance(part.first_row * draws_per_row)
+        # A matrix keeps the variance of its input; norms stay near 1 and biases near 0.
+        spread = (3 / part.columns) ** 0.5 if len(part.shape) > 1 else 0.1
+        for rows in chunk_rows(part, 4 * part.columns):
+            bits = generator.random_raw(rows * draws_per_row).view(np.int16).reshape(rows, -1)
+            values = bits[:, : part.columns] * np.float32(spread / 32768)
+            if part.name.endswith("norm.weight"):
+                values += 1
+            yield values.reshape(-1).view(np.uint8), "float32"

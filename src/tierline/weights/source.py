@@ -1,0 +1,29 @@
+"""Where a backend gets the values of a Program's weights."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.model.program import Slice
+
+ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+CHUNK_BYTES = 4 << 20
+
+
+class WeightSource(Protocol):
+    def dtype_of(self, part: Slice) -> str:
+        """The type that the weight is kept in unless the `dtype` setting says otherwise."""
+
+    def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
+        """The slice's bytes with their type, a few whole rows at a time.
+
+        A chunk is valid until the next is asked for.
+        """
+
+
+def chunk_rows(part: Slice, row_bytes: int) -> list[int]:
+    """How many rows each chunk of the slice has."""
+    step = max(1, CHUNK_BYTES // row_bytes)
+    return [min(step, part.rows - done) for done in range(0, part.rows, step)]
