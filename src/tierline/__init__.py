@@ -1,26 +1,47 @@
 """An LLM inference engine and benchmark whose answers do not depend on batch or cache."""
 
-from importlib.metadata import version
+import importlib
+from typing import TYPE_CHECKING
 
-from tierline.config.sampling import SamplingParams
-from tierline.config.settings import CudaGraphConfig, KvCacheConfig, MoeConfig, SchedulerConfig
-from tierline.errors import EngineError, InputError, TierlineError
-from tierline.llm import LLM
-from tierline.outputs import CompletionOutput, Logprob, RequestOutput
+if TYPE_CHECKING:
+    from tierline.config.sampling import SamplingParams as SamplingParams
+    from tierline.config.settings import CudaGraphConfig as CudaGraphConfig
+    from tierline.config.settings import KvCacheConfig as KvCacheConfig
+    from tierline.config.settings import MoeConfig as MoeConfig
+    from tierline.config.settings import SchedulerConfig as SchedulerConfig
+    from tierline.errors import EngineError as EngineError
+    from tierline.errors import InputError as InputError
+    from tierline.errors import TierlineError as TierlineError
+    from tierline.llm import LLM as LLM
+    from tierline.outputs import CompletionOutput as CompletionOutput
+    from tierline.outputs import Logprob as Logprob
+    from tierline.outputs import RequestOutput as RequestOutput
 
-__version__ = version("tierline")
+__version__ = "0.1.0"
 
-__all__ = [
-    "LLM",
-    "CompletionOutput",
-    "CudaGraphConfig",
-    "EngineError",
-    "InputError",
-    "KvCacheConfig",
-    "Logprob",
-    "MoeConfig",
-    "RequestOutput",
-    "SamplingParams",
-    "SchedulerConfig",
-    "TierlineError",
-]
+# Imported on first use, so that the command line can catch Ctrl-C from its first moment.
+_MODULES = {
+    "LLM": "llm",
+    "SamplingParams": "config.sampling",
+    "KvCacheConfig": "config.settings",
+    "SchedulerConfig": "config.settings",
+    "MoeConfig": "config.settings",
+    "CudaGraphConfig": "config.settings",
+    "RequestOutput": "outputs",
+    "CompletionOutput": "outputs",
+    "Logprob": "outputs",
+    "TierlineError": "errors",
+    "InputError": "errors",
+    "EngineError": "errors",
+}
+__all__ = list(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tierline' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tierline.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -90,6 +91,15 @@ def available_memory(root: Path = _ROOT) -> Memory:
     """What is left under the tightest of the host's memory and every cgroup limit."""
     host = Memory(psutil.virtual_memory().available, "the host's free memory")
     return min([host, *_cgroup_memory(root)], key=lambda memory: memory.available)
+
+
+def peak_memory() -> int:
+    """The most resident memory that this process has had."""
+    # getrusage carries a parent's peak over into its child, so it is only the fallback.
+    for line in _read(Path("/proc/self/status")).splitlines():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) << 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def processor_name() -> str:

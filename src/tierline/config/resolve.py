@@ -132,6 +132,12 @@ class Configuration:
     def origin(self, name: str) -> str:
         return self.origins.get(name) or self.origins.get(name.partition(".")[0], DEFAULT)
 
+    def as_json(self) -> dict[str, Any]:
+        values = self.settings.model_dump(mode="json")
+        # These often hold tokens, and reports get passed around.
+        values["env_overrides"] = values["env_overrides"] and dict.fromkeys(values["env_overrides"])
+        return values
+
     def not_applied(self) -> dict[str, str]:
         """The given settings that have no effect, each with the reason."""
         return {

@@ -52,6 +52,11 @@ class SamplingParams(Block):
         except ValidationError as failure:
             raise InputError(_describe(failure.errors()[0])) from None
 
+    def greedy_unless_asked(self) -> Self:
+        """The commands' default: sample only if a temperature or a filter was given."""
+        asked = self.model_fields_set & {"temperature", "top_k", "top_p", "min_p"}
+        return self if asked else self.model_copy(update={"temperature": 0.0})
+
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
     def _accept_one(cls, value: Any) -> Any:

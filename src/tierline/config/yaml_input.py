@@ -9,11 +9,13 @@ from typing import Any
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from tierline.errors import InputError
+from tierline.errors import InputError, shown
 from tierline.textfile import MAX_NESTING, read_text
 
 MAX_CHARACTERS = 128 << 10
 MAX_VALUES = 20_000  # with aliases expanded
+
+_PLAIN_TAGS = {"null", "bool", "int", "float", "str", "timestamp", "seq", "map"}
 
 Keys = tuple[str, ...]
 
@@ -47,6 +49,8 @@ def _check_depth(text: str, name: str) -> None:
 def _walk(node: nodes.Node, keys: Keys, line: int, name: str) -> Iterator[tuple[Keys, int]]:
     if len(keys) > MAX_NESTING:  # reached through aliases
         raise _too_deep(name, line)
+    if str(node.tag).removeprefix("tag:yaml.org,2002:") not in _PLAIN_TAGS:
+        raise InputError(f"{name}:{line}: the tag {shown(node.tag)} is not read; use a plain value")
     yield keys, line
     if isinstance(node, nodes.MappingNode):
         for key, value in node.value:

@@ -1,7 +1,8 @@
 """One completion in the engine: its request, how its tokens are drawn, and who hears of them."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Job:
     seed: int
     # Called on the engine's thread. Returning True ends the job, with no further update.
     listener: Callable[[Update], bool]
+    queued_since: int | None = field(default_factory=time.perf_counter_ns)  # None once started
 
     def draws(self, span: Span, first_row: int, vocab_size: int) -> list[Draw]:
         """The span's scored rows, and then its sampled one."""

@@ -21,6 +21,7 @@ class StepRecord(NamedTuple):
     prompt_tokens: int
     generating_requests: int
     finished_requests: int
+    queued_ns: int  # how long the requests that started in this step had waited, together
 
 
 class Engine:
@@ -52,6 +53,7 @@ class Engine:
         plan = self.scheduler.schedule()
         open_jobs = len(self.jobs)
         generating = sum(self._is_generating(span) for span in plan.spans)
+        queued = sum(self._time_queued(span, started) for span in plan.spans)
         outcomes = self._run(plan)
 
         sampled = {}
@@ -73,6 +75,7 @@ class Engine:
                 prompt_tokens=sum(len(span.tokens) for span in plan.spans) - generating,
                 generating_requests=generating,
                 finished_requests=open_jobs - len(self.jobs),
+                queued_ns=queued,
             )
             for observer in self.observers:
                 observer(record)
@@ -80,6 +83,11 @@ class Engine:
     def _is_generating(self, span: Span) -> bool:
         prompt_length = self.jobs[span.request_id].request.prompt_length
         return span.samples and len(span.tokens) == 1 and span.position >= prompt_length
+
+    def _time_queued(self, span: Span, now: int) -> int:
+        job = self.jobs[span.request_id]
+        since, job.queued_since = job.queued_since, None
+        return 0 if since is None else now - since
 
     def _run(self, plan: Plan) -> list[list[Outcome]]:
         """The outcomes of each span's draws."""

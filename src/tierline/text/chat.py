@@ -66,7 +66,9 @@ class ChatTemplate:
     def __init__(self, source: object, special_tokens: Mapping[str, str]) -> None:
         """`source` is one template, or a list of named ones as tokenizer_config.json holds them."""
         named = source if isinstance(source, list) else [{"name": "default", "template": source}]
-        self._sources = {t.get("name"): t.get("template") for t in named if isinstance(t, dict)}
+        self._sources: dict[Any, Any] = {
+            entry.get("name"): entry.get("template") for entry in named if isinstance(entry, dict)
+        }
         self._special_tokens = special_tokens
 
     def render(

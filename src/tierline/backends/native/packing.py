@@ -101,6 +101,6 @@ class PackedWeights:
                     narrowed = place.dtype == "float16" != dtype
                     cure = "set dtype to auto" if narrowed else "the checkpoint is damaged"
                     raise InputError(
-                        f"{part.name} holds a value that is NaN or infinite in {place.dtype}; {cure}"
+                        f"{part.name} holds a NaN or an infinity in {place.dtype}; {cure}"
                     )
                 output += chunk.size // (place.inputs * ELEMENT_BYTES[dtype])

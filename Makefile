@@ -1,0 +1,45 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out csrc/tests/%,$(CPP))
+
+.PHONY: bench test test-large lint format docs clean
+
+bench: .venv/base.stamp
+	$(BIN)/tierline bench --model $(MODEL) throughput --streaming
+
+test: .venv/dev.stamp
+	$(BIN)/pytest
+
+test-large: .venv/dev.stamp
+	$(BIN)/pytest -m large
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/dev.stamp
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CPP)
+
+docs: .venv/base.stamp
+	$(BIN)/python scripts/settings_reference.py > docs/settings-reference.md
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base.stamp: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev.stamp: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings=cmake.define.TIERLINE_WERROR=ON
+	touch $@ .venv/base.stamp

@@ -1,0 +1,121 @@
+#include <algorithm>
+#include <cmath>
+
+#include "buffer.h"
+#include "half.h"
+#include "packing.h"
+#include "portable_math.h"
+#include "targets.h"
+#include "tests/harness.h"
+
+namespace tierline::tests {
+namespace {
+
+TEST(every_target_passes_its_probe) {
+  for (const Kernels* kernels : supported_targets()) CHECK(matches_scalar(*kernels));
+}
+
+TEST(the_probe_catches_a_wrong_last_bit) {
+  Kernels wrong = *supported_targets().back();
+  wrong.rms_norm = [](const float* input, const float* weight, float epsilon, int count,
+                      float* to) {
+    supported_targets().back()->rms_norm(input, weight, epsilon, count, to);
+    to[count - 1] = float_of(bits_of(to[count - 1]) ^ 1);
+  };
+  CHECK(!matches_scalar(wrong));
+}
+
+TEST(float16_rounds_to_even_and_saturates_on_every_target) {
+  std::vector<float> values;
+  std::vector<uint16_t> expected;
+  for (uint16_t half = 0; half < 0x7bff; ++half) {
+    const float low = widen_f16(half), middle = (low + widen_f16(half + 1)) / 2;
+    const uint16_t next = half + 1, even = half % 2 ? next : half, negative = half | 0x8000;
+    values.insert(values.end(),
+                  {-low, std::nextafter(middle, 0.0f), middle, std::nextafter(middle, 1e9f)});
+    expected.insert(expected.end(), {negative, half, even, next});
+  }
+  values.insert(values.end(), {1e9f, -INFINITY});
+  expected.insert(expected.end(), {0x7bff, 0xfbff});
+  for (const Kernels* kernels : supported_targets()) {
+    std::vector<uint16_t> halves(values.size());
+    kernels->narrow(values.data(), static_cast<int>(values.size()), halves.data());
+    CHECK(halves == expected);
+  }
+  CHECK(widen_f16(0x3c00) == 1 && widen_f16(1) == 0x1p-24f && widen_f16(0x7bff) == 65504);
+}
+
+TEST(exp_is_accurate_and_the_same_on_every_target) {
+  std::mt19937 random(1);
+  std::vector<float> inputs = random_floats(random, 5003, 63), first;
+  inputs[0] = 0, inputs[1] = -INFINITY, inputs[2] = -65;
+  for (const Kernels* kernels : supported_targets()) {
+    std::vector<float> results(inputs.size());
+    results.push_back(kernels->exponentiate(inputs.data(), 0, 1, 5003, results.data()));
+    CHECK(results[0] == 1 && results[1] == 0 && results[2] == 0);
+    for (size_t i = 3; i < inputs.size(); ++i) {
+      CHECK(std::abs(results[i] / std::exp(double{inputs[i]}) - 1) < 0x1p-21);
+    }
+    if (first.empty()) first = results;
+    CHECK(same_bits(results, first));
+  }
+}
+
+TEST(portable_functions_agree_with_the_c_library) {
+  for (double x = 1e-3; x < 2e6; x *= 1.01) {
+    const auto [sine, cosine] = sine_cosine(x);
+    CHECK(std::abs(sine - std::sin(x)) < 1e-9 && std::abs(cosine - std::cos(x)) < 1e-9);
+    CHECK(std::abs(logarithm(x) - std::log(x)) < 1e-12);
+  }
+}
+
+void check_linear(const Matrix& weight, const Buffer& input, int rows) {
+  std::vector<float> column(weight.inputs);
+  for (const Kernels* kernels : supported_targets()) {
+    const Buffer output(rows, weight.outputs);
+    kernels->linear({weight, nullptr, Epilogue::kStore, 1, input.rows(), nullptr, output.rows(), 0,
+                     rows, 0, ceil_div(weight.outputs, kLanes)});
+    for (int n = 0; n < weight.outputs; ++n) {
+      unpack_row(weight, n, 1, column.data());
+      for (int row = 0; row < rows; ++row) {
+        float sum = 0;
+        for (int k = 0; k < weight.inputs; ++k) sum = std::fma(input.row(row)[k], column[k], sum);
+        CHECK(bits_of(output.row(row)[n]) == bits_of(sum));
+      }
+    }
+  }
+}
+
+TEST(each_output_is_one_chain_whatever_the_tile) {
+  constexpr int kInputs = 19, kMostRows = 2 * kTileRows + 1;
+  std::mt19937 random(2);
+  const Buffer input(kMostRows, kInputs);
+  for (int row = 0; row < kMostRows; ++row) {
+    std::ranges::copy(random_floats(random, kInputs), input.row(row));
+  }
+  for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBfloat16}) {
+    for (int outputs : {1, 32, 41, 64}) {
+      std::vector<float> source = random_floats(random, outputs * kInputs);
+      std::vector<std::byte> packed(matrix_bytes({nullptr, dtype, outputs, kInputs}));
+      CHECK(pack_rows(
+          {reinterpret_cast<std::byte*>(source.data()), Dtype::kFloat32, outputs, kInputs},
+          {packed, dtype, 0, 1, 0}));
+      for (int rows = 1; rows <= kMostRows; ++rows) {
+        check_linear({packed.data(), dtype, outputs, kInputs}, input, rows);
+      }
+    }
+  }
+}
+
+TEST(packing_reports_what_does_not_fit) {
+  float large = 1e6f;
+  std::vector<std::byte> packed(2 * kLanes);
+  const SourceRows source{reinterpret_cast<std::byte*>(&large), Dtype::kFloat32, 1, 1};
+  CHECK(pack_rows(source, {packed, Dtype::kBfloat16, 0, 1, 0}));
+  CHECK(!pack_rows(source, {packed, Dtype::kFloat16, 0, 1, 0}));
+  CHECK(throws<std::invalid_argument>(
+      [&] { pack_rows(source, {packed, Dtype::kFloat16, kLanes, 1, 0}); }));
+}
+
+}  // namespace
+}  // namespace tierline::tests

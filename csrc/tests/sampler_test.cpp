@@ -1,0 +1,76 @@
+#include "sampler.h"
+
+#include <cmath>
+
+#include "targets.h"
+#include "tests/harness.h"
+
+namespace tierline::tests {
+namespace {
+
+Outcome draw_from(const std::vector<float>& logits, Draw draw, int position = 0,
+                  std::vector<Adjustment> adjustments = {}) {
+  Outcome outcome;
+  Sampler(*supported_targets().front(), static_cast<int>(logits.size()))
+      .draw(logits.data(), draw, adjustments, position, outcome);
+  return outcome;
+}
+
+Draw sampling(float temperature, int top_k = 0, float top_p = 1, float min_p = 0) {
+  return {0, -1, -1, 0, top_k, temperature, top_p, min_p, 11};
+}
+
+// Whether draws from the probabilities 0.1, 0.4, 0.2 and 0.3 follow the weights.
+bool follows(Draw draw, std::vector<double> weights) {
+  constexpr int kDraws = 4000;
+  const std::vector logits{std::log(0.1f), std::log(0.4f), std::log(0.2f), std::log(0.3f)};
+  std::vector<int> counts(4);
+  for (int position = 0; position < kDraws; ++position) {
+    ++counts.at(draw_from(logits, draw, position).token);
+  }
+  const double total = weights[0] + weights[1] + weights[2] + weights[3];
+  for (int token = 0; token < 4; ++token) {
+    const double share = weights[token] / total;
+    const double deviation = std::sqrt(kDraws * share * (1 - share));
+    if (std::abs(counts[token] - kDraws * share) > 4 * deviation) return false;
+  }
+  return true;
+}
+
+TEST(draws_follow_the_filtered_distribution) {
+  CHECK(follows(sampling(1), {1, 4, 2, 3}));
+  CHECK(follows(sampling(0.5f), {1, 16, 4, 9}));
+  CHECK(follows(sampling(1, 2), {0, 4, 0, 3}));
+  CHECK(follows(sampling(1, 0, 0.75f), {0, 4, 2, 3}));
+  CHECK(follows(sampling(1, 3, 0.75f), {0, 4, 0, 3}));
+  CHECK(follows(sampling(1, 0, 1, 0.4f), {0, 4, 2, 3}));
+  CHECK(follows(sampling(1e-42f), {0, 1, 0, 0}));
+  CHECK(follows(sampling(1, 0, 0), {0, 1, 0, 0}));
+}
+
+TEST(ties_go_to_the_lower_token) {
+  Draw draw = sampling(0);
+  CHECK(draw_from({1, 2, 2}, draw).token == 1);
+  draw.known_token = 2, draw.logprobs = 3;
+  const auto scores = draw_from({1, 2, 2}, draw).scores;
+  CHECK(scores[0].rank == 2 && scores[1].token == 1 && scores[2].token == 2 &&
+        scores[3].token == 0);
+}
+
+TEST(adjustments_steer_the_draw_but_not_the_scores) {
+  Draw draw = sampling(0);
+  draw.logprobs = 0;
+  const Outcome outcome = draw_from({3, 2}, draw, 0, {{0, 2, 0}});
+  CHECK(outcome.token == 1 &&
+        std::abs(outcome.scores[0].logprob + std::log1p(std::exp(1.0))) < 1e-6);
+  CHECK(draw_from({-2, -3}, draw, 0, {{0, 2, 0}}).token == 1);
+}
+
+TEST(no_token_comes_from_broken_logits) {
+  CHECK(draw_from({1, NAN}, sampling(0)).token == -1);
+  CHECK(draw_from({1, INFINITY}, sampling(1)).token == -1);
+  CHECK(draw_from({1}, sampling(1), 0, {{0, 1, -INFINITY}}).token == -1);
+}
+
+}  // namespace
+}  // namespace tierline::tests

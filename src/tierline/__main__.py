@@ -1,0 +1,3 @@
+from tierline.cli.main import main
+
+main()

@@ -1,0 +1,90 @@
+"""Streams the rows of a JSON Lines file or of a JSON array, with the line that each starts on."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from tierline.errors import InputError
+from tierline.textfile import MAX_NESTING, check_decoded, nests_too_deeply, open_text
+
+MAX_ROW_CHARACTERS = 16 << 20
+_READ_CHARACTERS = 1 << 18
+# Joined files carry a byte-order mark in the middle, and old editors end a file with Ctrl-Z.
+_GAP = re.compile("[\\s,\ufeff\x1a]*")
+
+
+class _Reader:
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self.line = 1
+        self._file, self._path = file, path
+        self._text, self._at = "", 0
+        self._decoder = json.JSONDecoder()
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self._path}:{self.line}: {problem}")
+
+    def peek(self) -> str:
+        """The next character that matters, or nothing at the end."""
+        while True:
+            if gap := _GAP.match(self._text, self._at):
+                self.advance(gap.end() - self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def advance(self, count: int) -> None:
+        self.line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def row(self) -> dict[str, Any]:
+        too_deep = f"this row is nested more than {MAX_NESTING} levels deep"
+        too_long = f"this row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                # No JSON token spans lines, so a fault before the last line is no lack of text.
+                cut_short = self._text.find("\n", error.pos) < 0
+                if cut_short and len(self._text) - self._at > MAX_ROW_CHARACTERS:
+                    raise self.error(too_long) from None
+                if not (cut_short and self._read_more()):
+                    problem = error.msg.removesuffix(" at").removesuffix(" starting")
+                    raise self.error(f"this row is not valid JSON ({problem})") from None
+            except ValueError:
+                raise self.error("this row has a number with too many digits") from None
+            except RecursionError:
+                raise self.error(too_deep) from None
+        text = self._text[self._at : end]
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise self.error(too_long)
+        if text.count("[") + text.count("{") > MAX_NESTING and nests_too_deeply(value):
+            raise self.error(too_deep)
+        check_decoded(text, self._path, self.line)
+        self.advance(len(text))
+        return dict(value)
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._at :]
+        more = self._file.read(max(_READ_CHARACTERS, len(rest)))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with open_text(path) as file:
+        reader, in_array = _Reader(file, path), False
+        while character := reader.peek():
+            if character == "{":
+                yield reader.line, reader.row()
+            elif character == ("]" if in_array else "["):
+                in_array = not in_array
+                reader.advance(1)
+            else:
+                raise reader.error(
+                    "each row must be a JSON object, such as"
+                    ' {"task_id": 0, "prompt": "Hello", "output_tokens": 16}'
+                )
+        if in_array:
+            raise reader.error("the JSON array is never closed; the file may be cut short")

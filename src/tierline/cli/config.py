@@ -1,0 +1,59 @@
+"""`tierline config`."""
+
+import json
+from typing import Any
+
+import click
+
+from tierline.cli.options import Command, from_flags, setting_options, take_configuration
+from tierline.config.fields import Support, support_of
+from tierline.config.resolve import FIELDS, Configuration
+from tierline.config.settings import Settings
+from tierline.logs import printable, show_logs
+from tierline.runtime.assembly import with_machine_defaults
+
+
+def _entries(configuration: Configuration, everything: bool) -> dict[str, dict[str, Any]]:
+    tree = configuration.as_json()
+    given_blocks = {name.partition(".")[0] for name in configuration.origins}
+    entries = {}
+    for name, field in FIELDS.items():
+        block, _, key = name.rpartition(".")
+        support = support_of(field)
+        # A block with nothing that applies is shown whole once any of it is given.
+        in_use = name in configuration.origins or block == "cuda_graph_config" in given_blocks
+        if everything or in_use or support is Support.APPLIED:
+            value = (tree[block] or {}).get(key) if block else tree[key]
+            entries[name] = {
+                "value": value,
+                "origin": configuration.origin(name),
+                "support": support,
+            }
+    return dict(sorted(entries.items(), key=lambda entry: ("." in entry[0], entry[0])))
+
+
+@click.command(cls=Command)
+@click.option("--model", "-m", help="A Hugging Face model name, or a local folder.")
+@setting_options
+@click.option("--all", "everything", is_flag=True, help="Also list unset settings with no effect.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of a settings file.")
+def config(everything: bool, as_json: bool, schema: bool, **options: Any) -> None:
+    """Print each setting in effect, and where it came from."""
+    show_logs()
+    if schema:
+        click.echo(json.dumps(Settings.model_json_schema(), indent=2))
+        return
+    configuration, _ = take_configuration(
+        options, from_flags([("--model", "model", options["model"])])
+    )
+    entries = _entries(with_machine_defaults(configuration), everything)
+    if as_json:
+        click.echo(json.dumps(entries, indent=2))
+        return
+    width = max(map(len, entries))
+    for name, entry in entries.items():
+        note = f"; not applied: {FIELDS[name].description}"
+        note = note if entry["support"] is Support.NOT_APPLIED else ""
+        value = json.dumps(entry["value"], ensure_ascii=False)
+        click.echo(printable(f"{name:<{width}} = {value:<17}  # {entry['origin']}{note}"))

@@ -1,0 +1,67 @@
+"""`tierline generate`."""
+
+import sys
+from typing import Any
+
+import click
+
+from tierline.cli.options import Command, from_flags, setting_options, take_configuration
+from tierline.config.sampling import SamplingParams
+from tierline.errors import EngineError, InputError
+from tierline.logs import printable, show_logs
+from tierline.runtime.assembly import Runtime
+from tierline.runtime.generation import Generation, submit
+from tierline.runtime.model import Model
+
+_SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")
+
+
+@click.command(cls=Command)
+@click.argument("text", metavar="[PROMPT]", required=False)
+@click.option("--model", "-m", help="A Hugging Face model name, or a local folder.")
+@click.option("--revision", help="The model's branch, tag or commit on the hub.")
+@click.option("--prompt", "-p", help="The prompt, in place of the argument or standard input.")
+@click.option("--chat", is_flag=True, help="Send the prompt through the chat template.")
+@click.option("--max_tokens", default=128, help="The most new tokens.")
+@click.option("--temperature", type=float, help="Greedy unless this or a filter is given.")
+@click.option("--top_k", type=int, help="Keep this many tokens.")
+@click.option("--top_p", type=float, help="Keep the likeliest tokens up to this probability.")
+@click.option("--min_p", type=float, help="Drop tokens under this share of the likeliest.")
+@click.option("--seed", type=int, help="Makes the draws repeatable.")
+@click.option("--stop", multiple=True, help="A string that ends the output.")
+@setting_options
+def generate(text: str | None, prompt: str | None, chat: bool, **options: Any) -> None:
+    """Continue a prompt, and print the text as it comes."""
+    show_logs()
+    if text is not None and prompt is not None:
+        raise InputError("there are two prompts; give the argument or --prompt")
+    flags = from_flags((f"--{name}", name, options[name]) for name in ("model", "revision"))
+    config, _ = take_configuration(options, flags)
+    params = SamplingParams(**{name: options[name] for name in _SAMPLING})
+    if config.settings.generation_config != "auto":
+        params = params.greedy_unless_asked()
+    if (prompt := text if prompt is None else prompt) is None:
+        if sys.stdin.isatty():
+            raise InputError("there is no prompt; give it as an argument, or on standard input")
+        prompt = sys.stdin.read()
+
+    model = Model(config.settings)
+    template = model.require_tokenizer("tierline generate").chat_template
+    if chat:
+        messages = [{"role": "user", "content": prompt}]
+        prompt = template.render(messages, None, {"add_generation_prompt": True})
+    tokens = model.prompt_tokens(prompt, add_special=not chat)
+    runtime = Runtime(config, model, len(tokens) + options["max_tokens"])
+    try:
+        if reason := runtime.refusal(len(tokens)):
+            raise InputError(reason)
+        generation = Generation(runtime, tokens, model.complete(params), streaming=True)
+        submit(runtime, [generation])
+        for output in generation:
+            piece = output.outputs[0].text_diff
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        print()
+        if error := generation.result().error:
+            raise EngineError(error)
+    finally:
+        runtime.thread.stop()

@@ -1,0 +1,106 @@
+"""`tierline bench prepare-dataset`."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tierline.bench.files import check_outputs, write_whole
+from tierline.bench.synthetic import (
+    DEFAULT_SEED,
+    Normal,
+    Uniform,
+    Vocabulary,
+    dataset_lines,
+    random_samples,
+)
+from tierline.cli.options import FILE, F, Group, with_options
+from tierline.cli.target import Target
+from tierline.config.foreign import NO_LORA
+from tierline.errors import InputError
+from tierline.logs import show_logs
+from tierline.weights.repository import Repository
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_OUTPUT = Path("preprocessed_dataset.json")
+_MAX_LENGTH = 1 << 20  # keeps a row within what the dataset reader takes
+
+
+@dataclass(frozen=True)
+class _Destination:
+    target: Target
+    output: Path | None  # None for standard output
+    seed: int
+
+    def write(self, count: int, inputs: Normal | Uniform, outputs: Normal | Uniform) -> None:
+        for name, reason in self.target.make_workspace().items():
+            logger.warning("%s is not applied: %s", name, reason)
+        check_outputs({"--output": self.output}, {})
+        vocabulary = Vocabulary.of(Repository(self.target.checkpoint(), self.target.revision))
+        lines = dataset_lines(random_samples(vocabulary, count, inputs, outputs, self.seed))
+        if self.output is None:
+            sys.stdout.writelines(lines)
+        else:
+            write_whole(self.output, lines)
+            logger.info("Wrote %d requests to %s", count, self.output)
+
+
+@click.group("prepare-dataset", cls=Group)
+@click.option("--output", type=FILE, help=f"The file to write.  [default: {_DEFAULT_OUTPUT}]")
+@click.option("--stdout", is_flag=True, help="Print the dataset instead.")
+@click.option("--random-seed", type=click.IntRange(min=0), default=DEFAULT_SEED)
+@click.option("--log-level", type=click.Choice(["info", "debug"]))
+@click.option("--task-id", default=-1, hidden=True)
+@click.option("--rand-task-id", type=int, nargs=2, hidden=True)
+@click.option("--lora-dir", hidden=True)
+@click.option("--trust-remote-code", is_flag=True, hidden=True)
+@click.pass_context
+def prepare_dataset(context: click.Context, /, **options: Any) -> None:
+    """Make a dataset of random tokens."""
+    show_logs(options["log_level"])
+    if options["task_id"] != -1 or options["rand_task_id"] or options["lora_dir"]:
+        raise InputError(f"{NO_LORA}; remove --task-id, --rand-task-id and --lora-dir")
+    if options["stdout"] and options["output"]:
+        raise InputError("--stdout and --output are both given; keep one")
+    if options["trust_remote_code"]:
+        logger.warning("--trust-remote-code is not applied: a checkpoint's own code is never run")
+    output = None if options["stdout"] else options["output"] or _DEFAULT_OUTPUT
+    context.obj = _Destination(context.obj, output, options["random_seed"])
+
+
+def _length_options(**lowest: int) -> Callable[[F], F]:
+    options: list[Callable[[F], F]] = [
+        click.option("--num-requests", type=click.IntRange(min=1), required=True),
+        *(
+            click.option(f"--{side}-{name}", type=click.IntRange(low, _MAX_LENGTH), required=True)
+            for side in ("input", "output")
+            for name, low in lowest.items()
+        ),
+    ]
+    return with_options(options)
+
+
+@prepare_dataset.command("token-norm-dist")
+@_length_options(mean=1, stdev=0)
+@click.pass_obj
+def token_norm_dist(destination: _Destination, /, num_requests: int, **given: int) -> None:
+    """Lengths from normal distributions."""
+    inputs = Normal(given["input_mean"], given["input_stdev"])
+    destination.write(num_requests, inputs, Normal(given["output_mean"], given["output_stdev"]))
+
+
+@prepare_dataset.command("token-unif-dist")
+@_length_options(min=1, max=1)
+@click.pass_obj
+def token_unif_dist(destination: _Destination, /, num_requests: int, **given: int) -> None:
+    """Lengths from uniform distributions, both ends included."""
+    for side in ("input", "output"):
+        if given[f"{side}_min"] > given[f"{side}_max"]:
+            raise InputError(f"--{side}-min is above --{side}-max; swap them")
+    inputs = Uniform(given["input_min"], given["input_max"])
+    destination.write(num_requests, inputs, Uniform(given["output_min"], given["output_max"]))

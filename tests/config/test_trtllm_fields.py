@@ -1,0 +1,113 @@
+"""Each field of TensorRT-LLM's TorchLlmArgs is applied, noticed or refused."""
+
+import pytest
+
+from tierline import InputError
+from tierline.config.fields import Support, off_values_of, support_of
+from tierline.config.resolve import FIELDS, from_text, resolve
+
+# Each with a value that is not its default. What the applied ones do is tested where they act.
+APPLIED = """
+model=a/b tokenizer=a/b skip_tokenizer_init=true dtype=float16 revision=v1 tokenizer_revision=v1
+model_kwargs={a:1} load_format=DUMMY generation_config=auto backend=native max_batch_size=3
+max_num_tokens=3 max_seq_len=3 enable_chunked_prefill=false stream_interval=3 print_iter_log=true
+kv_cache_config: enable_block_reuse=false max_tokens=64 tokens_per_block=64 dtype=FLOAT16
+moe_config: max_num_tokens=3
+scheduler_config: capacity_scheduler_policy=guaranteed_no_evict enable_prefix_aware_scheduling=false
+"""
+NOTICED = """
+trust_remote_code=true max_input_len=3 gpus_per_node=4 allreduce_strategy=NCCL
+disable_overlap_scheduler=true batch_wait_timeout_ms=1.5 batch_wait_timeout_iters=3
+batch_wait_max_tokens_ratio=0.5 enable_early_first_token_response=true sampler_type=TorchSampler
+sampler_force_async_worker=true disable_flashinfer_sampling=true attn_backend=FLASHINFER
+enable_speculative_beam_history_d2h=true torch_compile_config={a:1} enable_autotuner=false
+prefill_cuda_graph_backend=piecewise prefill_capture_num_tokens=[64] nvfp4_gemm_config={a:1}
+enable_min_latency=true use_cute_dsl_blockscaling_mm=true use_cute_dsl_blockscaling_bmm=true
+use_cute_dsl_bf16_bmm=true use_cute_dsl_bf16_gemm=true enable_low_latency_host_dispatch=true
+enable_layerwise_nvtx_marker=true layer_wise_benchmarks_config={a:1} enable_iter_perf_stats=true
+enable_iter_req_stats=true iter_stats_max_iterations=3 request_stats_max_iterations=3
+max_stats_len=3 perf_metrics_max_requests=3 telemetry_config={a:1} num_postprocess_workers=3
+postprocess_tokenizer_dir=a num_serve_frontends=3 garbage_collection_gen0_threshold=3
+env_overrides={a:1} enable_resource_governor=true disable_mm_encoder=true encoder_max_batch_size=3
+encoder_max_num_tokens=3 encoder_cuda_graph_config={a:1} enable_encoder_decoder_mixed_cuda_graph=true
+kv_cache_config: free_gpu_memory_fraction=0.5 max_gpu_total_bytes=1GiB enable_partial_reuse=false
+kv_cache_config: secondary_offload_min_priority=3 copy_on_partial_reuse=false use_uvm=true
+kv_cache_config: attention_dp_events_gather_period_ms=3 iteration_stats_interval=3 avg_seq_len=3
+kv_cache_config: disk_prefetch_num_reqs=3 use_kv_cache_manager_v2=true max_util_for_resume=0.5
+kv_cache_config: cross_kv_cache_fraction=0.5 sink_token_length=3 mamba_state_cache_interval=3
+kv_cache_config: onboard_blocks=false block_reuse_config={a:1} pool_ratio=[1] mamba_state_config={a:1}
+kv_cache_config: enable_swa_scratch_reuse=true enable_kv_pool_rebalance=true mamba_ssm_philox_rounds=3
+kv_cache_config: kv_cache_event_hash_algo=a fp8_context_mla_kv_len_cap=3 mamba_ssm_cache_dtype=float32
+kv_cache_config: mamba_ssm_stochastic_rounding=true
+cuda_graph_config: batch_sizes=[1,2] max_batch_size=3 enable_padding=true mode=encode
+moe_config: backend=CUTLASS disable_finalize_fusion=true use_low_precision_moe_combine=true
+scheduler_config: use_python_scheduler=true dynamic_batch_config={a:1}
+"""
+REFUSED = """
+tokenizer_mode=slow custom_tokenizer=a checkpoint_format=mistral checkpoint_loader=a backend=pytorch
+load_format=vision_only load_format=gms max_beam_width=2 tensor_parallel_size=2
+pipeline_parallel_size=2 context_parallel_size=2 moe_tensor_parallel_size=2 pp_partition=[1,1]
+moe_expert_parallel_size=2 moe_cluster_parallel_size=2 cp_config={a:1} enable_attention_dp=true
+attention_dp_config={a:1} enable_lm_head_tp_in_adp=true orchestrator_type=ray dwdp_config={a:1}
+ray_worker_extension_cls=a ray_placement_config={a:1} ray_worker_nsight_options={a:1}
+reorder_policy_config={a:1} kv_connector_config={a:1} cache_transceiver_config={a:1}
+sparse_attention_config={a:1} kv_cache_compression_config={a:1} peft_cache_config={a:1}
+enable_lora=true lora_config={a:1} speculative_config={a:1} decoding_config={a:1}
+guided_decoding_backend=xgrammar gather_generation_logits=true batched_logits_processor=a
+reasoning_parser=a post_processor_hook=a force_dynamic_quantization=true return_perf_metrics=true
+enable_energy_metrics=true perf_metrics_output_dir=a prometheus_metrics_config={a:1}
+otlp_traces_endpoint=a sleep_config={a:1} mx_config={a:1} gms_config={a:1} multimodal_config={a:1}
+mm_encoder_only=true encode_only=true
+kv_cache_config: host_cache_size=1GiB disk_cache_size=1GiB disk_cache_path=a dtype=fp8 dtype=nvfp4
+kv_cache_config: max_attention_window=[64] event_buffer_max_size=3 kv_events_config={a:1}
+moe_config: load_balancer=a
+scheduler_config: capacity_scheduler_policy=STATIC_BATCH context_chunking_policy=EQUAL_PROGRESS
+scheduler_config: waiting_queue_policy=priority
+"""
+
+
+def cases(table):
+    for words in map(str.split, table.strip().splitlines()):
+        block = words.pop(0).replace(":", ".") if words[0].endswith(":") else ""
+        yield from (block + word.replace(":", ": ") for word in words)
+
+
+def name_of(case):
+    return case.partition("=")[0]
+
+
+@pytest.mark.parametrize("case", list(cases(APPLIED)))
+def test_applied(case):
+    config = resolve(from_text(case))
+    assert config.value(name_of(case)) != resolve([]).value(name_of(case))
+    assert support_of(FIELDS[name_of(case)]) is Support.APPLIED
+    assert config.not_applied() == {}
+
+
+@pytest.mark.parametrize("case", list(cases(NOTICED)))
+def test_noticed_once(make_llm, caplog, case):
+    [assignment] = from_text(case)
+    make_llm(**{assignment.name: assignment.value})
+    assert caplog.text.count(f"{name_of(case)} is not applied: ") == 1
+
+
+@pytest.mark.parametrize("case", list(cases(REFUSED)))
+def test_refused_unless_off(case):
+    name = name_of(case)
+    with pytest.raises(InputError, match=f"^--set: {name} cannot be "):
+        resolve(from_text(case))
+    for off in ["null", *off_values_of(FIELDS[name])]:
+        assert resolve(from_text(f"{name}={off}")).not_applied() == {}
+
+
+def test_the_tables_cover_every_setting_but_our_own_and_vllms():
+    listed = {name_of(case) for table in (APPLIED, NOTICED, REFUSED) for case in cases(table)}
+    assert set(FIELDS) - listed == {
+        "download_dir",
+        "enforce_eager",
+        "kernel_target",
+        "kv_cache_config.cpu_kvcache_space_bytes",
+        "num_threads",
+        "quantization",
+        "seed",
+    }

@@ -1,0 +1,51 @@
+import logging
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import random_model, write_config, write_tokenizer
+from tierline import LLM
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, caplog):
+    monkeypatch.delenv("VLLM_CPU_KVCACHE_SPACE", raising=False)
+    monkeypatch.delenv("TIERLINE_LOG_LEVEL", raising=False)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    caplog.set_level(logging.INFO, "tierline")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A config and a tokenizer, for dummy weights."""
+    return write_tokenizer(write_config(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def saved_checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    random_model().save_pretrained(folder)
+    return write_tokenizer(folder)
+
+
+@pytest.fixture
+def checkpoint(saved_checkpoint, tmp_path):
+    """A whole checkpoint that the test may change."""
+    return shutil.copytree(saved_checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def make_llm(tiny):
+    made = []
+
+    def make(model=tiny, **settings):
+        made.append(LLM(model, **{"load_format": "dummy", **settings}))
+        return made[-1]
+
+    yield make
+    for llm in made:
+        llm.shutdown()

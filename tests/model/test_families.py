@@ -1,0 +1,60 @@
+import pytest
+
+from tests.checkpoints import MIXTURE, TINY
+from tierline import InputError
+from tierline.model.families import spec_from_config
+
+
+def spec(**changes):
+    return spec_from_config({**TINY, **changes}, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported. The nearest is qwen3_moe"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "nearest is LlamaForCausalLM"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2.*GPT2LMHeadModel"),
+        ({"model_type": None}, "model_type None"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'.*bfloat16"),
+        ({"quantization": {"bits": 4}}, "quantised"),
+        ({"hidden_act": "gelu"}, "hidden_act cannot be 'gelu'.*silu"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*nearest is yarn"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention layers"),
+        ({"num_key_value_heads": 4}, "multiple of num_key_value_heads"),
+        ({"head_dim": 7}, "even"),
+        ({"hidden_size": "wide"}, "hidden_size cannot be 'wide'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({**MIXTURE, "num_experts_per_tok": 6}, "more than the 5 experts"),
+    ],
+)
+def test_what_is_not_computed_is_refused_by_name(changes, message):
+    with pytest.raises(InputError, match=f"^config.json: .*{message}"):
+        spec(**changes)
+
+
+def test_the_older_and_newer_rope_keys_mean_the_same():
+    scaling = {"factor": 4, "original_max_position_embeddings": 1024}
+    old = spec(rope_theta=500, rope_scaling={"type": "yarn", **scaling})
+    assert old == spec(rope_parameters={"rope_type": "yarn", "rope_theta": 500, **scaling})
+    assert old.rope.context == 4096
+
+
+@pytest.mark.parametrize(
+    ("changes", "window"),
+    [
+        ({"model_type": "llama"}, None),
+        ({"model_type": "mistral"}, 16),
+        ({"model_type": "qwen2"}, None),
+        ({"model_type": "qwen2", "use_sliding_window": True}, None),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, 16),
+        ({**MIXTURE, "use_sliding_window": True}, 16),
+    ],
+)
+def test_a_window_counts_only_where_a_layer_uses_it(changes, window):
+    assert spec(sliding_window=16, **changes).sliding_window == window
