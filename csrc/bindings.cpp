@@ -141,12 +141,18 @@ void bind_executor(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(
           "__init__",
-          [](KvCache* self, Array<uint16_t> memory, int block_count, int block_tokens, int layers,
-             int kv_heads, int head_dim) {
-            new (self) KvCache{view(memory), block_count, block_tokens, layers, kv_heads, head_dim};
+          [](KvCache* self, Array<uint8_t> memory, Dtype dtype, int block_count, int block_tokens,
+             int layers, int kv_heads, int head_dim) {
+            new (self) KvCache{std::as_writable_bytes(view(memory)),
+                               dtype,
+                               block_count,
+                               block_tokens,
+                               layers,
+                               kv_heads,
+                               head_dim};
           },
-          "memory"_a.noconvert(), "block_count"_a, "block_tokens"_a, "layers"_a, "kv_heads"_a,
-          "head_dim"_a);
+          "memory"_a.noconvert(), "dtype"_a, "block_count"_a, "block_tokens"_a, "layers"_a,
+          "kv_heads"_a, "head_dim"_a);
   nb::class_<Limits>(module, "Limits")
       .def(nb::init<int, int, int, int>(), "threads"_a, "pass_rows"_a, "head_rows"_a,
            "expert_rows"_a);

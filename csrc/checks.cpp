@@ -86,8 +86,9 @@ void check_program(const Program& program, const KvCache& cache) {
   require(cache.block_count > 0 && cache.layers > 0 && cache.kv_heads > 0 && cache.head_dim > 0 &&
               cache.block_tokens > 0 && std::has_single_bit<unsigned>(cache.block_tokens),
           "the cache's shape is invalid");
-  require(cache.memory.size() >= cache.block_count * cache.block_stride() + kLanes,
-          "the cache's memory is too small");
+  require(cache.dtype != Dtype::kBfloat16 && cache.memory.size() / element_bytes(cache.dtype) >=
+                                                 cache.block_count * cache.block_stride() + kLanes,
+          "the cache's memory is too small, or of the wrong type");
   require(program.query_heads > 0 && program.query_heads % cache.kv_heads == 0,
           "query heads must be a multiple of KV heads");
   require(2 * std::ssize(program.rope_frequencies) == cache.head_dim,

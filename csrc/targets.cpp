@@ -64,8 +64,9 @@ void probe_attention(const Kernels& kernels, const std::vector<float>& source,
     }
     float* base = output.data() + half * (kRows + 1) * kStride;
     partials[half] = {base, base + kLanes, {base + kStride, kStride}};
-    kernels.attend({queries, lengths, kRows, kWidth, 0.9f, cache.data(), kBlockSize, kBlockTokens,
-                    blocks, 0, scores.data(), key_panels.data(), partials[half]});
+    kernels.attend({queries, lengths, kRows, kWidth, 0.9f, Dtype::kFloat16, cache.data(),
+                    kBlockSize, kBlockTokens, blocks, 0, scores.data(), key_panels.data(),
+                    partials[half]});
   }
   kernels.fold(partials[0], partials[1], kRows, kWidth);
   results.insert(results.end(), output.begin(), output.end());

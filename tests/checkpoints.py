@@ -58,7 +58,9 @@ def random_model(**changes):
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**{**TINY, **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, experts_implementation="eager"
+    ).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.15)

@@ -11,7 +11,7 @@ class LogitRecorder:
         self.vocab_size = llm._runtime.model.spec.vocab_size
         self.rows = []
         # Memory that nothing has written must never reach a result.
-        self.backend.cache[:] = np.float16("nan").view(np.uint16)
+        self.backend.cache[:] = 0xFF  # NaN in every type
 
     def run(self, plan, draws):
         logits = np.empty((len(draws), self.vocab_size), np.float32)

@@ -7,17 +7,23 @@
 namespace tierline {
 namespace {
 
-inline const uint16_t* block_at(const AttentionCall& call, int position) {
-  return call.head + call.blocks[position >> __builtin_ctz(call.block_tokens)] * call.block_stride;
+template <class Element>
+constexpr Dtype kCacheDtype = sizeof(Element) == 2 ? Dtype::kFloat16 : Dtype::kFloat32;
+
+template <class Element>
+inline const Element* block_at(const AttentionCall& call, int position) {
+  return static_cast<const Element*>(call.head) +
+         call.blocks[position >> __builtin_ctz(call.block_tokens)] * call.block_stride;
 }
 
 // The keys of kLanes positions as a panel. Blocks shorter than that are gathered into `spare`.
-inline const uint16_t* key_panel(const AttentionCall& call, int position, int end,
-                                 uint16_t* spare) {
+template <class Element>
+inline const Element* key_panel(const AttentionCall& call, int position, int end, Element* spare) {
   const int tokens = call.block_tokens;
-  if (tokens >= kLanes) return block_at(call, position) + (position & (tokens - 1)) * call.head_dim;
+  if (tokens >= kLanes)
+    return block_at<Element>(call, position) + (position & (tokens - 1)) * call.head_dim;
   for (int lane = 0; lane < kLanes && position + lane < end; lane += tokens) {
-    const uint16_t* keys = block_at(call, position + lane);
+    const Element* keys = block_at<Element>(call, position + lane);
     for (int d = 0; d < call.head_dim; ++d) {
       for (int t = 0; t < tokens; ++t) spare[d * kLanes + lane + t] = keys[d * tokens + t];
     }
@@ -26,42 +32,45 @@ inline const uint16_t* key_panel(const AttentionCall& call, int position, int en
 }
 
 // Lanes past a row's length get scores from stale keys; nothing reads them.
+template <class Element>
 inline void score_keys(const AttentionCall& call) {
   const int length = call.lengths[call.row_count - 1];
   Tile tile;
   tile.end = call.head_dim;
-  tile.step = kLanes * sizeof(uint16_t);
+  tile.step = kLanes * sizeof(Element);
   tile.ahead = reinterpret_cast<uintptr_t>(call.scores);
   // The values lie at a fixed distance behind their keys and are needed next.
   if (call.row_count <= kTileRows) {
-    tile.stream_distance = call.block_tokens * call.head_dim * sizeof(uint16_t);
+    tile.stream_distance = call.block_tokens * call.head_dim * sizeof(Element);
   }
   for (int token = 0; token < length; token += kTilePanels * kLanes) {
     const int panels = smaller(kTilePanels, ceil_div(length - token, kLanes));
     for (int p = 0; p < panels; ++p) {
       tile.panels[p] = reinterpret_cast<const std::byte*>(
           key_panel(call, call.first_position + token + p * kLanes, call.first_position + length,
-                    call.key_panels + p * kLanes * call.head_dim));
+                    static_cast<Element*>(call.key_panels) + p * kLanes * call.head_dim));
     }
     for_each_tile(call.row_count, [&](int first, int count) {
       for (int r = 0; r < count; ++r) tile.rows[r] = call.queries[first + r];
       tile.sums = {call.scores + first * kScoreStride + token, kScoreStride};
-      multiply<Dtype::kFloat16>(tile, count, panels);
+      multiply<kCacheDtype<Element>>(tile, count, panels);
     });
   }
 }
 
+template <class Element>
 inline void weigh_values(const AttentionCall& call) {
+  const auto* head = static_cast<const Element*>(call.head);
   const int run_tokens = smaller(call.block_tokens, kPieceTokens);
   ptrdiff_t run_offsets[kPieceTokens];
   for (int run = 0; run * run_tokens < call.lengths[call.row_count - 1]; ++run) {
     const int position = call.first_position + run * run_tokens;
     const int slot = call.block_tokens + (position & (call.block_tokens - 1));
     run_offsets[run] =
-        (block_at(call, position) + slot * call.head_dim - call.head) * sizeof(uint16_t);
+        (block_at<Element>(call, position) + slot * call.head_dim - head) * sizeof(Element);
   }
   Tile tile;
-  tile.step = call.head_dim * sizeof(uint16_t);
+  tile.step = call.head_dim * sizeof(Element);
   tile.run_offsets = run_offsets;
   tile.run_shift = __builtin_ctz(run_tokens);
   tile.ahead = reinterpret_cast<uintptr_t>(call.scores);
@@ -70,7 +79,7 @@ inline void weigh_values(const AttentionCall& call) {
   for (int dim = 0; dim < call.head_dim; dim += kTilePanels * kLanes) {
     const int panels = smaller(kTilePanels, ceil_div(call.head_dim - dim, kLanes));
     for (int p = 0; p < panels; ++p) {
-      tile.panels[p] = reinterpret_cast<const std::byte*>(call.head + dim + p * kLanes);
+      tile.panels[p] = reinterpret_cast<const std::byte*>(head + dim + p * kLanes);
     }
     for_each_tile(call.row_count, [&](int first, int count) {
       // Rows leave the tile as their contexts end, so no masked value is ever multiplied.
@@ -82,21 +91,26 @@ inline void weigh_values(const AttentionCall& call) {
         const int left = first + count - row;
         for (int r = 0; r < left; ++r) tile.rows[r] = call.scores + (row + r) * kScoreStride;
         tile.sums = {values.data + row * values.stride + dim, values.stride};
-        multiply<Dtype::kFloat16>(tile, left, panels);
+        multiply<kCacheDtype<Element>>(tile, left, panels);
       }
     });
   }
 }
 
-void attend(const AttentionCall& call) {
-  score_keys(call);
+template <class Element>
+void attend_to(const AttentionCall& call) {
+  score_keys<Element>(call);
   for (int row = 0; row < call.row_count; ++row) {
     float* scores = call.scores + row * kScoreStride;
     const float largest = maximum(scores, call.lengths[row]);
     call.result.maxima[row] = largest * call.scale;
     call.result.sums[row] = exponentiate(scores, largest, call.scale, call.lengths[row], scores);
   }
-  weigh_values(call);
+  weigh_values<Element>(call);
+}
+
+void attend(const AttentionCall& call) {
+  call.dtype == Dtype::kFloat16 ? attend_to<uint16_t>(call) : attend_to<float>(call);
 }
 
 void fold(const Partial& total, const Partial& piece, int row_count, int head_dim) {

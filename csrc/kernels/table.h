@@ -56,13 +56,14 @@ struct AttentionCall {
   int row_count;
   int head_dim;
   float scale;
-  const uint16_t* head;  // this head's keys in block 0
-  size_t block_stride;
-  int block_tokens;  // a power of two
+  Dtype dtype;
+  const void* head;     // this head's keys in block 0
+  size_t block_stride;  // in elements
+  int block_tokens;     // a power of two
   const int32_t* blocks;
   int first_position;
-  float* scores;         // scratch, row_count * kScoreStride
-  uint16_t* key_panels;  // scratch, kTilePanels * kLanes * head_dim
+  float* scores;     // scratch, row_count * kScoreStride
+  void* key_panels;  // scratch, kTilePanels * kLanes * head_dim elements
   Partial result;
 };
 constexpr int kScoreStride = kPieceTokens + kLanes;

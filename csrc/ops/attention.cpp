@@ -23,7 +23,7 @@ PagedAttention::PagedAttention(const Kernels& kernels, const KvCache& cache, int
   const int rows = task_tokens_ * group_;
   for (int thread = 0; thread < threads; ++thread) {
     scratch_.push_back({Buffer(1, rows * kScoreStride), Buffer(2, partial_size(rows)),
-                        std::vector<uint16_t>(kTilePanels * kLanes * cache.head_dim),
+                        Buffer(1, kTilePanels * kLanes * cache.head_dim),
                         std::vector<const float*>(rows), std::vector<int32_t>(rows)});
   }
 }
@@ -119,13 +119,14 @@ void PagedAttention::attend(const Task& task, int piece, const Attention& op, co
                    .row_count = rows,
                    .head_dim = cache_.head_dim,
                    .scale = op.scale,
+                   .dtype = cache_.dtype,
                    .head = cache_.head(0, op.layer, task.kv_head),
                    .block_stride = cache_.block_stride(),
                    .block_tokens = cache_.block_tokens,
                    .blocks = task.blocks,
                    .first_position = first_position,
                    .scores = scratch.scores.row(0),
-                   .key_panels = scratch.key_panels.data(),
+                   .key_panels = scratch.key_panels.row(0),
                    .result = result});
 }
 

@@ -35,7 +35,7 @@ class PagedAttention {
   };
   struct Scratch {
     Buffer scores, partials;
-    std::vector<uint16_t> key_panels;
+    Buffer key_panels;
     std::vector<const float*> queries;
     std::vector<int32_t> lengths;
   };

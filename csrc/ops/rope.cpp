@@ -33,10 +33,16 @@ void Rope::run(Worker& worker, const Pass& pass, const RopeStore& op, const Buff
     }
     const int position = pass.rows[row].position;
     const int block = pass.rows[row].blocks[position / cache_.block_tokens];
+    const int slot = position % cache_.block_tokens;
     for (int head = 0; head < cache_.kv_heads; ++head) {
-      rotate(keys + head * size, op.key_norm, op.epsilon, row);
-      store(keys + head * size, values + head * size, cache_.head(block, op.layer, head),
-            position % cache_.block_tokens);
+      float* key = keys + head * size;
+      rotate(key, op.key_norm, op.epsilon, row);
+      std::byte* cached = cache_.head(block, op.layer, head);
+      if (cache_.dtype == Dtype::kFloat16) {
+        store(key, values + head * size, reinterpret_cast<uint16_t*>(cached), slot);
+      } else {
+        store(key, values + head * size, reinterpret_cast<float*>(cached), slot);
+      }
     }
   });
 }
@@ -55,17 +61,18 @@ void Rope::rotate(float* head, std::span<const float> norm, float epsilon, int r
   }
 }
 
-void Rope::store(const float* key, const float* value, uint16_t* cached, int slot) const {
+template <class Element>
+void Rope::store(const float* key, const float* value, Element* cached, int slot) const {
   constexpr int kRun = 128;
   const int size = cache_.head_dim, lanes = std::min(kLanes, cache_.block_tokens);
-  uint16_t* column = cached + slot / lanes * lanes * size + slot % lanes;
+  Element* column = cached + slot / lanes * lanes * size + slot % lanes;
   for (int first = 0; first < size; first += kRun) {
-    uint16_t halves[kRun];
+    Element converted[kRun];
     const int count = std::min(kRun, size - first);
-    kernels_.narrow(key + first, count, halves);
-    for (int d = 0; d < count; ++d) column[(first + d) * lanes] = halves[d];
+    convert(key + first, count, converted);
+    for (int d = 0; d < count; ++d) column[(first + d) * lanes] = converted[d];
   }
-  kernels_.narrow(value, size, cached + (cache_.block_tokens + slot) * size);
+  convert(value, size, cached + (cache_.block_tokens + slot) * size);
 }
 
 }  // namespace tierline

@@ -1,6 +1,8 @@
 // Rotates queries and keys, and stores keys and values.
 #pragma once
 
+#include <algorithm>
+
 #include "buffer.h"
 #include "kv_cache.h"
 #include "pass.h"
@@ -19,7 +21,12 @@ class Rope {
 
  private:
   void rotate(float* head, std::span<const float> norm, float epsilon, int row) const;
-  void store(const float* key, const float* value, uint16_t* cached, int slot) const;
+  template <class Element>
+  void store(const float* key, const float* value, Element* cached, int slot) const;
+  void convert(const float* from, int count, uint16_t* to) const {
+    kernels_.narrow(from, count, to);
+  }
+  void convert(const float* from, int count, float* to) const { std::copy_n(from, count, to); }
 
   const Kernels& kernels_;
   const Program& program_;

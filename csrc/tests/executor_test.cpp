@@ -87,13 +87,15 @@ class TinyModel {
 
 // An executor whose cache starts out full of NaN, with its blocks in reverse order.
 struct Rig {
-  Rig(const Kernels& kernels, int block_tokens, Limits limits)
+  Rig(const Kernels& kernels, int block_tokens, Limits limits, Dtype dtype = Dtype::kFloat16)
       : blocks(ceil_div(kTokens, block_tokens)),
-        memory(blocks.size() * block_tokens * kLayers * kKvHeads * 2 * kHeadDim + kLanes, 0x7e00),
-        executor(
-            kernels, model.program,
-            {memory, static_cast<int>(blocks.size()), block_tokens, kLayers, kKvHeads, kHeadDim},
-            limits) {
+        memory((blocks.size() * block_tokens * kLayers * kKvHeads * 2 * kHeadDim + kLanes) *
+                   element_bytes(dtype),
+               std::byte{0xff}),
+        executor(kernels, model.program,
+                 {memory, dtype, static_cast<int>(blocks.size()), block_tokens, kLayers, kKvHeads,
+                  kHeadDim},
+                 limits) {
     std::iota(blocks.rbegin(), blocks.rend(), 0);
   }
 
@@ -125,7 +127,7 @@ struct Rig {
 
   TinyModel model;
   std::vector<int32_t> blocks;
-  std::vector<uint16_t> memory;
+  std::vector<std::byte> memory;
   Executor executor;
 };
 
@@ -140,6 +142,15 @@ TEST(every_target_gives_the_scalar_bits) {
   uint64_t digest = 0;
   for (float value : expected) digest = digest * 0x100000001b3 + bits_of(value);
   std::printf("digest %016llx\n", static_cast<unsigned long long>(digest));
+}
+
+TEST(a_float32_cache_is_exact_too) {
+  const auto run = [](const Kernels& kernels, int block_tokens, int chunk) {
+    return Rig(kernels, block_tokens, {1, 64, 8, 64}, Dtype::kFloat32).run(chunk);
+  };
+  const std::vector<float> expected = run(*supported_targets().back(), 32, kTokens);
+  for (const Kernels* kernels : supported_targets())
+    CHECK(same_bits(run(*kernels, 8, 9), expected));
 }
 
 TEST(threads_change_no_bit) {

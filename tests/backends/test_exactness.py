@@ -62,10 +62,11 @@ def test_batches_chunks_threads_pauses_and_hits_change_no_bit(make_llm, tmp_path
     model = write_config(tmp_path, **KINDS[kind])
     rng = random.Random(zlib.crc32(kind.encode()))
     pauses = hits = 0
-    for _ in range(4):
+    for cache_dtype in ("float16", "float16", "float16", "float32"):
         prompts, params = random_workload(rng)
         dtype = rng.choice(["bfloat16", "float16", "float32"])
-        expected = alone(make_llm, model, prompts, params, dtype=dtype)
+        types = {"dtype": dtype, "kv_cache_dtype": cache_dtype}
+        expected = alone(make_llm, model, prompts, params, **types)
         for _ in range(6):
             policy = rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])
             results, rows, counters = generate(
@@ -74,7 +75,7 @@ def test_batches_chunks_threads_pauses_and_hits_change_no_bit(make_llm, tmp_path
                 prompts,
                 params,
                 rounds=rng.choice([1, 2]),
-                dtype=dtype,
+                **types,
                 num_threads=rng.randint(1, 5),
                 max_batch_size=rng.randint(2, 8),
                 max_num_tokens=rng.choice([7, 33, 257, 2048]),

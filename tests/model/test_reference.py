@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tests.checkpoints import MIXTURE, SMOLLM, prompt_of, random_model
 from tierline import LLM, SamplingParams
 
-# The float16 cache rounds keys and values to 2^-11, which is nearly all of the difference.
-TINY_TOLERANCE = 3e-3
+TINY_TOLERANCE = 2e-4
+# Keys and values next to a rounding boundary may round either way.
+TINY_FLOAT16_TOLERANCE = 5e-4
 REAL_TOLERANCE = 0.05
 
 GRANITE = {
@@ -61,8 +63,16 @@ FAMILIES = {
 }
 
 
-def largest_difference(reference, llm, prompt, listed=-1):
-    """Over the prompt's positions and some generated ones."""
+def attend_in_float16(module, queries, keys, values, *arguments, **options):
+    rounded = keys.half().float(), values.half().float()
+    return sdpa_attention_forward(module, queries, *rounded, *arguments, **options)
+
+
+transformers.AttentionInterface.register("float16_cache", attend_in_float16)
+
+
+def differences(reference, llm, prompt, listed=-1):
+    """The largest at each of the prompt's positions, and at some generated ones."""
     params = SamplingParams(
         temperature=0,
         max_tokens=8,
@@ -76,28 +86,29 @@ def largest_difference(reference, llm, prompt, listed=-1):
         tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids])
         expected = reference(tokens).logits[0, :-1].log_softmax(-1).numpy()
     steps = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-    return max(
+    return [
         np.abs(row[list(step)] - [entry.logprob for entry in step.values()]).max()
         for row, step in zip(expected, steps, strict=True)
-    )
+    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(tmp_path, family):
     reference = random_model(**FAMILIES[family])
     reference.save_pretrained(tmp_path)
-    # With experts the prompt is short, or some near tie of the router would fall the other way.
-    length = 40 if "num_experts_per_tok" in FAMILIES[family] else 300
+    with LLM(tmp_path, max_num_tokens=130, kv_cache_dtype="float32") as llm:
+        assert max(differences(reference, llm, prompt_of(300))) < TINY_TOLERANCE
+    reference.set_attn_implementation("float16_cache")
     with LLM(tmp_path, max_num_tokens=130) as llm:
-        assert largest_difference(reference, llm, prompt_of(length)) < TINY_TOLERANCE
+        assert max(differences(reference, llm, prompt_of(300))) < TINY_FLOAT16_TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe"])
 def test_experts_saved_in_their_fused_form(tmp_path, family):
     reference = random_model(**FAMILIES[family])
     reference.save_pretrained(tmp_path, save_original_format=False)
-    with LLM(tmp_path) as llm:
-        assert largest_difference(reference, llm, prompt_of(20)) < TINY_TOLERANCE
+    with LLM(tmp_path, kv_cache_dtype="float32") as llm:
+        assert max(differences(reference, llm, prompt_of(20))) < TINY_TOLERANCE
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32"])
@@ -114,29 +125,44 @@ def test_shards_and_types(tmp_path, stored, dtype):
     for parameter in reference.parameters():
         if parameter.dim() > 1:
             parameter.data = parameter.data.to(getattr(torch, kept)).float()
-    with LLM(tmp_path, dtype=dtype) as llm:
+    with LLM(tmp_path, dtype=dtype, kv_cache_dtype="float32") as llm:
         assert llm._runtime.dtype == kept
-        assert largest_difference(reference, llm, prompt_of(20)) < TINY_TOLERANCE
+        assert max(differences(reference, llm, prompt_of(20))) < TINY_TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "name",
-    [SMOLLM, pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.large)],
-)
-def test_real_checkpoints(name):
+def compare_real(name, **settings):
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     question = "Why do leaves change colour in autumn, and what happens to the tree afterwards? 🍂"
     messages = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    with LLM(name) as llm:
-        difference = largest_difference(reference, llm, prompt, listed=20)
+    with LLM(name, **settings) as llm:
+        found = differences(reference, llm, prompt, listed=20)
         [answer] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=24))
-        parameters = sum(parameter.numel() for parameter in reference.parameters())
-        assert llm._runtime.weight_bytes < 2.01 * parameters
-    print(f"{name}: largest difference {difference:.4f}")
-    assert difference < REAL_TOLERANCE
+        assert llm._runtime.weight_bytes < 2.01 * reference.num_parameters()
+    print(f"{name} {settings}: median {np.median(found):.5f}, largest {max(found):.5f}")
     assert answer.prompt_token_ids == prompt
-    assert answer.outputs[0].text == tokenizer.decode(
-        answer.outputs[0].token_ids, skip_special_tokens=True
-    )
+    [output] = answer.outputs
+    assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+    return found
+
+
+@pytest.mark.parametrize("cache", ["float16", "float32"])
+def test_real_smollm(cache):
+    assert max(compare_real(SMOLLM, kv_cache_dtype=cache)) < REAL_TOLERANCE
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "cache",
+    [
+        pytest.param(
+            "float16",
+            marks=pytest.mark.xfail(reason="rounded keys and values tip the router's near ties"),
+        ),
+        "float32",
+    ],
+)
+def test_real_granite_moe(cache):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    assert max(compare_real(name, kv_cache_dtype=cache)) < REAL_TOLERANCE

@@ -155,7 +155,7 @@ def build_report(run: Run) -> dict[str, Any]:
             "version": __version__,
             "backend": settings.backend,
             "dtype": runtime.dtype,
-            "kv_cache_dtype": "float16",
+            "kv_cache_dtype": settings.kv_cache_config.stored_dtype,
             "quantization": None,
         },
         "machine": _machine(),

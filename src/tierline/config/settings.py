@@ -58,9 +58,15 @@ class KvCacheConfig(ForeignKvCacheFields):
     max_tokens: int | None = setting(None, "Caps the cache at this many tokens.", gt=0)
     tokens_per_block: int = setting(32, "Tokens in a block: a power of two.", ge=2, le=4096)
     enable_block_reuse: bool = setting(True, "Reuse the blocks of a prefix seen before.")
-    dtype: Literal["auto", "float16"] = setting("auto", "How the cache is stored: float16.")
+    dtype: Literal["auto", "float16", "float32"] = setting(
+        "auto", "How keys and values are stored; auto is float16."
+    )
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
+
+    @property
+    def stored_dtype(self) -> str:
+        return "float16" if self.dtype == "auto" else self.dtype
 
     @field_validator("tokens_per_block")
     @classmethod

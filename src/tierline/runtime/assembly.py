@@ -87,7 +87,7 @@ class Runtime:
         self.dtype, self.weight_bytes = layout.dtype, layout.size
         self.budget = size_cache(
             config,
-            block_bytes(model.spec, settings.kv_cache_config.tokens_per_block),
+            block_bytes(model.spec, settings.kv_cache_config),
             layout.size,
             scratch_bytes(program, settings),
             machine.available_memory(),

@@ -92,7 +92,8 @@ class Program:
 class KvCache:
     def __init__(
         self,
-        memory: NDArray[np.uint16],
+        memory: _Bytes,
+        dtype: Dtype,
         block_count: int,
         block_tokens: int,
         layers: int,

@@ -11,11 +11,12 @@ from tierline.backends.interface import ADJUSTMENT, Draw, Outcome, StepCancelled
 from tierline.backends.native import _kernels
 from tierline.backends.native.memory import reserve
 from tierline.backends.native.packing import PackedWeights, WeightLayout
-from tierline.config.settings import Settings
+from tierline.config.settings import KvCacheConfig, Settings
 from tierline.core.plan import Plan
 from tierline.errors import InputError
 from tierline.model import program as ops
 from tierline.model.spec import ModelSpec
+from tierline.weights.source import ELEMENT_BYTES
 
 # Rows in the layers at once, and rows of logits at once. Both are enough to hide the reading of
 # the weights behind the arithmetic, so more would only take memory.
@@ -32,10 +33,9 @@ _DRAW = np.dtype(
 _NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 
 
-def block_bytes(spec: ModelSpec, block_tokens: int) -> int:
-    keys_and_values, float16_bytes = 2, 2
-    per_token = keys_and_values * spec.layers * spec.kv_heads * spec.head_dim * float16_bytes
-    return per_token * block_tokens
+def block_bytes(spec: ModelSpec, cache: KvCacheConfig) -> int:
+    keys_and_values = 2 * spec.layers * spec.kv_heads * spec.head_dim
+    return keys_and_values * cache.tokens_per_block * ELEMENT_BYTES[cache.stored_dtype]
 
 
 def _expert_rows(settings: Settings) -> int:
@@ -82,10 +82,10 @@ class NativeBackend:
     def __init__(
         self, program: ops.Program, layout: WeightLayout, settings: Settings, block_count: int
     ) -> None:
-        spec, block_tokens = program.spec, settings.kv_cache_config.tokens_per_block
+        spec, config = program.spec, settings.kv_cache_config
         # The executor borrows these two. Attention may read one vector past the last block.
-        cache_bytes = block_count * block_bytes(spec, block_tokens) + 2 * _kernels.LANES
-        self.cache = reserve(cache_bytes, "the KV cache").view(np.uint16)
+        cache_bytes = block_count * block_bytes(spec, config) + 4 * _kernels.LANES
+        self.cache = reserve(cache_bytes, "the KV cache")
         self._weights = PackedWeights(layout)
         bound = _kernels.Program(
             buffer_widths=[program.widths[buffer] for buffer in ops.Buffer],
@@ -97,9 +97,8 @@ class NativeBackend:
             rope_frequencies=spec.rope.frequencies,
             rope_scale=spec.rope.scale,
         )
-        cache = _kernels.KvCache(
-            self.cache, block_count, block_tokens, spec.layers, spec.kv_heads, spec.head_dim
-        )
+        shape = block_count, config.tokens_per_block, spec.layers, spec.kv_heads, spec.head_dim
+        cache = _kernels.KvCache(self.cache, _kernels.Dtype[config.stored_dtype], *shape)
         threads = settings.num_threads or 1
         limits = _kernels.Limits(threads, _PASS_ROWS, _HEAD_ROWS, _expert_rows(settings))
         try:
