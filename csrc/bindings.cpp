@@ -172,6 +172,8 @@ void bind_executor(nb::module_& module) {
 
 NB_MODULE(_kernels, module) {
   using namespace tierline;
+  // A script may exit with an engine still referenced, which is no fault of its own.
+  nb::set_leak_warnings(false);
   module.attr("LANES") = kLanes;
   module.def("supported_targets", [] {
     std::vector<std::string_view> names;

@@ -16,7 +16,7 @@ V2 = {
 # In a container, the group's own folder is what is mounted.
 V1 = {
     "proc/self/cgroup": "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n2:cpuset:/",
-    "proc/self/mountinfo": "31 1 0:27 /docker/a /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
+    "proc/self/mountinfo": "3 1 0:7 /docker/a /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
     "32 1 0:28 /docker/a /sys/fs/cgroup/cpu rw shared:1 - cgroup cgroup rw,cpu,cpuacct",
     "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "150000",
     "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",

@@ -10,7 +10,10 @@ import pytest
 from tests.checkpoints import END, write_config
 from tierline import SamplingParams
 
-NORMAL = "token-norm-dist --num-requests 300 --input-mean 30 --input-stdev 20 --output-mean 30 --output-stdev 20"
+NORMAL = (
+    "token-norm-dist --num-requests 300"
+    " --input-mean 30 --input-stdev 20 --output-mean 30 --output-stdev 20"
+)
 UNIFORM = (
     "token-unif-dist --num_requests 300 --input_min 2 --input-max 4 --output-min 1 --output-max 3"
 )

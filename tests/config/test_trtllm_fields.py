@@ -29,16 +29,18 @@ enable_iter_req_stats=true iter_stats_max_iterations=3 request_stats_max_iterati
 max_stats_len=3 perf_metrics_max_requests=3 telemetry_config={a:1} num_postprocess_workers=3
 postprocess_tokenizer_dir=a num_serve_frontends=3 garbage_collection_gen0_threshold=3
 env_overrides={a:1} enable_resource_governor=true disable_mm_encoder=true encoder_max_batch_size=3
-encoder_max_num_tokens=3 encoder_cuda_graph_config={a:1} enable_encoder_decoder_mixed_cuda_graph=true
+encoder_max_num_tokens=3 encoder_cuda_graph_config={a:1}
+enable_encoder_decoder_mixed_cuda_graph=true
 kv_cache_config: free_gpu_memory_fraction=0.5 max_gpu_total_bytes=1GiB enable_partial_reuse=false
 kv_cache_config: secondary_offload_min_priority=3 copy_on_partial_reuse=false use_uvm=true
 kv_cache_config: attention_dp_events_gather_period_ms=3 iteration_stats_interval=3 avg_seq_len=3
 kv_cache_config: disk_prefetch_num_reqs=3 use_kv_cache_manager_v2=true max_util_for_resume=0.5
 kv_cache_config: cross_kv_cache_fraction=0.5 sink_token_length=3 mamba_state_cache_interval=3
-kv_cache_config: onboard_blocks=false block_reuse_config={a:1} pool_ratio=[1] mamba_state_config={a:1}
-kv_cache_config: enable_swa_scratch_reuse=true enable_kv_pool_rebalance=true mamba_ssm_philox_rounds=3
-kv_cache_config: kv_cache_event_hash_algo=a fp8_context_mla_kv_len_cap=3 mamba_ssm_cache_dtype=float32
-kv_cache_config: mamba_ssm_stochastic_rounding=true
+kv_cache_config: onboard_blocks=false block_reuse_config={a:1} pool_ratio=[1]
+kv_cache_config: enable_swa_scratch_reuse=true enable_kv_pool_rebalance=true
+kv_cache_config: kv_cache_event_hash_algo=a fp8_context_mla_kv_len_cap=3
+kv_cache_config: mamba_ssm_stochastic_rounding=true mamba_state_config={a:1}
+kv_cache_config: mamba_ssm_philox_rounds=3 mamba_ssm_cache_dtype=float32
 cuda_graph_config: batch_sizes=[1,2] max_batch_size=3 enable_padding=true mode=encode
 moe_config: backend=CUTLASS disable_finalize_fusion=true use_low_precision_moe_combine=true
 scheduler_config: use_python_scheduler=true dynamic_batch_config={a:1}
