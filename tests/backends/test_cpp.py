@@ -12,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+# It would make NumPy use this machine's instructions on an emulated processor.
+ENVIRONMENT.pop("OPENBLAS_CORETYPE", None)
 
 pytestmark = pytest.mark.timeout(900)
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulation starts from x86-64")
