@@ -46,11 +46,15 @@ def write_dataset(model: str, workload: Workload, path: Path) -> None:
 
 
 def run_tierline(model: str, workload: Workload, *flags: str) -> dict[str, Any]:
-    """The JSON report of `tierline bench throughput`, run in a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        dataset, report = Path(folder, "dataset.jsonl"), Path(folder, "report.json")
-        write_dataset(model, workload, dataset)
-        files = "--dataset", dataset, "--report_json", report
-        command = bench_command(model, "throughput", *files, "--warmup=1", *flags)
-        subprocess.run(command, check=True, capture_output=True)
-        return json.loads(report.read_text())
+        write_dataset(model, workload, dataset := Path(folder, "dataset.jsonl"))
+        return run_dataset(model, dataset, *flags)
+
+
+def run_dataset(model: str, dataset: Path, *flags: str) -> dict[str, Any]:
+    """The JSON report of `tierline bench throughput`, run in a process of its own."""
+    report = dataset.with_name("report.json")
+    files = "--dataset", dataset, "--report_json", report
+    command = bench_command(model, "throughput", *files, "--warmup=1", *flags)
+    subprocess.run(command, check=True, capture_output=True)
+    return json.loads(report.read_text())

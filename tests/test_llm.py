@@ -28,7 +28,7 @@ class Gate:
         self.steps.release(10_000)
 
     def held_blocks(self):
-        return self.runtime.thread.call(lambda: self.runtime.engine.scheduler.pool.held)
+        return self.runtime.thread.call(lambda: self.runtime.engine.scheduler.cache.pool.held)
 
 
 def test_every_public_name_imports():

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tierline.config.retention import KvCacheRetentionConfig as KvCacheRetentionConfig
     from tierline.config.sampling import SamplingParams as SamplingParams
     from tierline.config.settings import CudaGraphConfig as CudaGraphConfig
     from tierline.config.settings import KvCacheConfig as KvCacheConfig
@@ -24,6 +25,7 @@ _MODULES = {
     "LLM": "llm",
     "SamplingParams": "config.sampling",
     "KvCacheConfig": "config.settings",
+    "KvCacheRetentionConfig": "config.retention",
     "SchedulerConfig": "config.settings",
     "MoeConfig": "config.settings",
     "CudaGraphConfig": "config.settings",

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import weakref
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from numbers import Number
 from typing import Any, Self, TypeAlias
 
 from tierline.config.resolve import from_mapping, resolve
+from tierline.config.retention import KvCacheRetentionConfig
 from tierline.config.sampling import SamplingParams
 from tierline.config.settings import Settings
 from tierline.errors import EngineError, InputError, shown
@@ -18,6 +20,7 @@ from tierline.progress import progress_bar
 from tierline.runtime.assembly import Runtime
 from tierline.runtime.generation import Generation, refuse, submit
 from tierline.runtime.model import Model
+from tierline.runtime.reuse import checked_reuse
 from tierline.text.chat import Message
 from tierline.text.tokenizer import Tokenizer
 
@@ -25,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Salts: TypeAlias = str | Sequence[str | None] | None
+Retentions: TypeAlias = KvCacheRetentionConfig | Sequence[KvCacheRetentionConfig | None] | None
 
 
 def _as_list(prompts: Any) -> list[Any]:
@@ -34,14 +39,38 @@ def _as_list(prompts: Any) -> list[Any]:
     return [items] if items and isinstance(items[0], Number) else items
 
 
+def _for_each(given: Any, count: int, name: str) -> list[Any]:
+    several = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+    each = list(given) if several else [given] * count
+    if len(each) != count:
+        raise InputError(f"there are {count} prompts but {len(each)} {name}")
+    return each
+
+
 def _params_for_each(params: Params, count: int) -> list[SamplingParams]:
-    params = SamplingParams() if params is None else params
-    each = list(params) if isinstance(params, Sequence) else [params] * count
+    each = _for_each(SamplingParams() if params is None else params, count, "sampling_params")
     if not all(isinstance(item, SamplingParams) for item in each):
         raise InputError(f"sampling_params must be a SamplingParams, not {shown(params)}")
-    if len(each) != count:
-        raise InputError(f"there are {count} prompts but {len(each)} sampling_params")
     return each
+
+
+def _take_salt(prompt: Any, salt: Any) -> tuple[Any, Any]:
+    """vLLM has the salt in the prompt, and TensorRT-LLM beside it."""
+    if not (isinstance(prompt, Mapping) and "cache_salt" in prompt):
+        return prompt, salt
+    rest = dict(prompt)
+    own = rest.pop("cache_salt")
+    if own is not None and salt is not None and own != salt:
+        raise InputError("the prompt and the call give different values of cache_salt; keep one")
+    return rest, salt if own is None else own
+
+
+def _close(runtime: Runtime) -> None:
+    # The collector may run on one of the runtime's threads, which cannot wait for the others.
+    if threading.current_thread().name.startswith("tierline-"):
+        threading.Thread(target=runtime.close, daemon=False).start()
+    else:
+        runtime.close()
 
 
 def _read_prompt(model: Model, prompt: Any, add_special: bool) -> tuple[str | None, "array[int]"]:
@@ -52,7 +81,7 @@ def _read_prompt(model: Model, prompt: Any, add_special: bool) -> tuple[str | No
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise InputError(
             "a prompt is a string, a list of token ids, or a dict with just prompt or"
-            f" prompt_token_ids, not {shown(prompt)}"
+            f" prompt_token_ids and perhaps cache_salt, not {shown(prompt)}"
         )
     return prompt if isinstance(prompt, str) else text, model.prompt_tokens(prompt, add_special)
 
@@ -66,7 +95,7 @@ class LLM:
         runtime = Runtime(config, Model(config.settings))
         self._runtime: Runtime | None = runtime
         self._settings = runtime.config.settings
-        self._stop = weakref.finalize(self, runtime.thread.stop)
+        self._stop = weakref.finalize(self, _close, runtime)
 
     @property
     def settings(self) -> Settings:
@@ -82,13 +111,17 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        cache_salt: Salts = None,
+        kv_cache_retention_config: Retentions = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order.
 
         A prompt that is too long gets a result with `error` set while the others run. If that holds
         for all of them, the error is raised.
         """
-        generations = self._start(_as_list(prompts), sampling_params, streaming=False)
+        generations = self._start(
+            _as_list(prompts), sampling_params, cache_salt, kv_cache_retention_config, False
+        )
         results = []
         try:
             with progress_bar("Generating", len(generations), use_tqdm) as show:
@@ -101,10 +134,18 @@ class LLM:
         return results
 
     def generate_async(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = True
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = True,
+        *,
+        cache_salt: str | None = None,
+        kv_cache_retention_config: KvCacheRetentionConfig | None = None,
     ) -> Generation:
         """Starts a request and returns at once."""
-        [generation] = self._start([prompt], sampling_params, streaming)
+        [generation] = self._start(
+            [prompt], sampling_params, cache_salt, kv_cache_retention_config, streaming
+        )
         # The engine stops when the LLM is collected, which must wait for this generation.
         weakref.finalize(generation, lambda owner: None, self)
         return generation
@@ -119,6 +160,8 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
+        cache_salt: Salts = None,
+        kv_cache_retention_config: Retentions = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
         tokenizer = self._running().model.require_tokenizer("chat")
@@ -134,22 +177,30 @@ class LLM:
             # The template writes the special tokens itself.
             tokens = tokenizer.encode(text, add_special_tokens=False)
             prompts.append({"prompt": text, "prompt_token_ids": tokens})
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            cache_salt=cache_salt,
+            kv_cache_retention_config=kv_cache_retention_config,
+        )
 
     def reset_prefix_cache(self) -> None:
-        """Forgets every cached prefix."""
+        """Forgets every prefix in the first tier and the host tier."""
         runtime = self._running()
-        runtime.thread.call(runtime.engine.reset)
+        runtime.thread.call(runtime.engine.scheduler.cache.forget)
 
     def shutdown(self) -> None:
-        """Aborts what is running and frees the model. Calling it again does nothing."""
+        """Aborts what is running, flushes the disk tier and frees the model. May be repeated."""
         self._stop()
         self._runtime = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._runtime:
+            self._runtime.__exit__(kind, error, traceback)
         self.shutdown()
 
     def _running(self) -> Runtime:
@@ -157,17 +208,28 @@ class LLM:
             raise EngineError("this LLM has been shut down")
         return self._runtime
 
-    def _start(self, prompts: list[Any], params: Params, streaming: bool) -> list[Generation]:
+    def _start(
+        self,
+        prompts: list[Any],
+        params: Params,
+        salts: Salts,
+        retentions: Retentions,
+        streaming: bool,
+    ) -> list[Generation]:
         """Checks every prompt before it submits any."""
         runtime = self._running()
         generations, refusals = [], {}
+        each_salt = _for_each(salts, len(prompts), "values of cache_salt")
+        each_retention = _for_each(retentions, len(prompts), "retention configs")
         for index, given in enumerate(_params_for_each(params, len(prompts))):
             try:
+                prompt, salt = _take_salt(prompts[index], each_salt[index])
+                reuse = checked_reuse(salt, each_retention[index])
                 own = runtime.model.complete(given)
-                text, tokens = _read_prompt(runtime.model, prompts[index], own.add_special_tokens)
+                text, tokens = _read_prompt(runtime.model, prompt, own.add_special_tokens)
             except InputError as error:
                 raise InputError(f"request {index}: {error}" if index else str(error)) from None
-            generations.append(Generation(runtime, tokens, own, text, streaming))
+            generations.append(Generation(runtime, tokens, own, text, streaming, reuse=reuse))
             if reason := runtime.refusal(len(tokens), max(1, own.min_tokens)):
                 refusals[index] = reason
         if refusals and len(refusals) == len(prompts):

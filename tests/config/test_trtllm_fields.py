@@ -12,6 +12,8 @@ model=a/b tokenizer=a/b skip_tokenizer_init=true dtype=float16 revision=v1 token
 model_kwargs={a:1} load_format=DUMMY generation_config=auto backend=native max_batch_size=3
 max_num_tokens=3 max_seq_len=3 enable_chunked_prefill=false stream_interval=3 print_iter_log=true
 kv_cache_config: enable_block_reuse=false max_tokens=64 tokens_per_block=64 dtype=FLOAT16
+kv_cache_config: host_cache_size=1GiB disk_cache_size=2GiB disk_cache_path=b
+kv_cache_config: secondary_offload_min_priority=3
 moe_config: max_num_tokens=3
 scheduler_config: capacity_scheduler_policy=guaranteed_no_evict enable_prefix_aware_scheduling=false
 """
@@ -32,7 +34,7 @@ env_overrides={a:1} enable_resource_governor=true disable_mm_encoder=true encode
 encoder_max_num_tokens=3 encoder_cuda_graph_config={a:1}
 enable_encoder_decoder_mixed_cuda_graph=true
 kv_cache_config: free_gpu_memory_fraction=0.5 max_gpu_total_bytes=1GiB enable_partial_reuse=false
-kv_cache_config: secondary_offload_min_priority=3 copy_on_partial_reuse=false use_uvm=true
+kv_cache_config: copy_on_partial_reuse=false use_uvm=true
 kv_cache_config: attention_dp_events_gather_period_ms=3 iteration_stats_interval=3 avg_seq_len=3
 kv_cache_config: disk_prefetch_num_reqs=3 use_kv_cache_manager_v2=true max_util_for_resume=0.5
 kv_cache_config: cross_kv_cache_fraction=0.5 sink_token_length=3 mamba_state_cache_interval=3
@@ -60,7 +62,7 @@ reasoning_parser=a post_processor_hook=a force_dynamic_quantization=true return_
 enable_energy_metrics=true perf_metrics_output_dir=a prometheus_metrics_config={a:1}
 otlp_traces_endpoint=a sleep_config={a:1} mx_config={a:1} gms_config={a:1} multimodal_config={a:1}
 mm_encoder_only=true encode_only=true
-kv_cache_config: host_cache_size=1GiB disk_cache_size=1GiB disk_cache_path=a dtype=fp8 dtype=nvfp4
+kv_cache_config: dtype=fp8 dtype=nvfp4
 kv_cache_config: max_attention_window=[64] event_buffer_max_size=3 kv_events_config={a:1}
 moe_config: load_balancer=a
 scheduler_config: capacity_scheduler_policy=STATIC_BATCH context_chunking_policy=EQUAL_PROGRESS
@@ -80,8 +82,11 @@ def name_of(case):
 
 @pytest.mark.parametrize("case", list(cases(APPLIED)))
 def test_applied(case):
-    config = resolve(from_text(case))
-    assert config.value(name_of(case)) != resolve([]).value(name_of(case))
+    needed = []
+    if "disk_cache" in case or "offload" in case:
+        needed = from_text("kv_cache_config={disk_cache_path: a, disk_cache_size: 1GiB}")
+    config = resolve([*needed, *from_text(case)])
+    assert config.value(name_of(case)) != resolve(needed).value(name_of(case))
     assert support_of(FIELDS[name_of(case)]) is Support.APPLIED
     assert config.not_applied() == {}
 

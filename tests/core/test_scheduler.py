@@ -1,15 +1,16 @@
 from array import array
 
+from tierline.core.cache import Cache, Tiers
 from tierline.core.keys import extend_keys
 from tierline.core.request import Request
 from tierline.core.scheduler import Policy, Scheduler
 
 
 def scheduler_with(prompts, outputs=1, blocks=100, **policy):
-    defaults = {"block_tokens": 4, "max_batch_size": 8, "max_num_tokens": 100}
-    scheduler = Scheduler(Policy(**{**defaults, **policy}), blocks)
+    defaults = {"max_batch_size": 8, "max_num_tokens": 100}
+    scheduler = Scheduler(Policy(**{**defaults, **policy}), Cache(Tiers(4, blocks)))
     for index, prompt in enumerate(prompts):
-        scheduler.add(Request(index, array("i", prompt), len(prompt) + outputs))
+        scheduler.add(Request(index, array("i", prompt), len(prompt) + outputs, root=b""))
     return scheduler
 
 
@@ -51,8 +52,8 @@ def test_a_prefix_outlives_its_suffix():
 
 def test_a_key_covers_the_tokens_before_it():
     first, second = [], []
-    extend_keys(first, array("i", [1, 2, 5, 6, 7]), 2)
-    extend_keys(second, array("i", [3, 4, 5, 6]), 2)
+    extend_keys(first, b"", array("i", [1, 2, 5, 6, 7]), 2)
+    extend_keys(second, b"", array("i", [3, 4, 5, 6]), 2)
     assert len({*first, *second}) == 4
 
 

@@ -1,26 +1,44 @@
-"""A fake backend writes each token's history into its slot, and every request must read its own."""
+"""Fake tiers hold each token's history in its slot, and every request must read back its own."""
 
 from array import array
 from collections import deque
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
+from tierline.core.cache import Cache, Tiers
+from tierline.core.counters import Counters
 from tierline.core.request import Request
+from tierline.core.retention import Claim, Retention
 from tierline.core.scheduler import Policy, Scheduler
+from tierline.core.transfers import Exchange, Save
 
 STOP = 2
 POLICIES = st.builds(
     Policy,
-    block_tokens=st.sampled_from([2, 4]),
     max_batch_size=st.integers(1, 5),
     max_num_tokens=st.integers(1, 16),
     chunk_prompts=st.booleans(),
-    reuse_blocks=st.booleans(),
     wait_for_prefixes=st.booleans(),
     reserve_outputs=st.booleans(),
 )
+CLAIMS = st.builds(Claim, st.sampled_from([0, 35, 90]), st.sampled_from([None, 0, 50]))
+RETENTIONS = st.none() | st.builds(
+    lambda start, claim, output: Retention(((range(start, 8), claim),), output),
+    st.integers(0, 6),
+    CLAIMS,
+    CLAIMS,
+)
+SEEN = Counters()  # over all examples
+FAILED_LOADS = []
 
 
 def next_token(history):
@@ -28,27 +46,40 @@ def next_token(history):
 
 
 class Scheduling(RuleBasedStateMachine):
-    @initialize(policy=POLICIES, spare=st.integers(0, 6))
-    def start(self, policy, spare):
-        self.policy = policy
-        self.scheduler = Scheduler(policy, 20 // policy.block_tokens + spare)
+    @initialize(
+        policy=POLICIES,
+        size=st.sampled_from([2, 4]),
+        spare=st.integers(0, 4),
+        host=st.sampled_from([0, 1, 4, 30]),
+        disk=st.booleans(),
+    )
+    def start(self, policy, size, spare, host, disk):
+        self.policy, self.size = policy, size
+        self.primary, self.host, self.disk = {}, {}, {}
+        tiers = Tiers(size, 20 // size + spare, host, self.disk.__contains__ if disk else None, 30)
+        self.cache = Cache(tiers)
+        self.scheduler = Scheduler(policy, self.cache)
         self.requests, self.scored, self.aborted = [], {}, set()
-        self.plans, self.slots = deque(), {}
+        self.plans, self.loads, self.saves = deque(), [], []
 
     @rule(
         stem=st.integers(0, 8),
         tail=st.lists(st.integers(0, 1), min_size=1, max_size=4),
         outputs=st.integers(1, 9),
         stops=st.booleans(),
-        scores=st.booleans(),
+        scores=st.sampled_from([False, False, True]),
+        root=st.sampled_from([b"a", b"a", b"a", b"b", None]),
+        retention=RETENTIONS,
+        copies=st.integers(1, 3),
     )
-    def add(self, stem, tail, outputs, stops, scores):
-        tokens = array("i", [1] * stem + tail)
-        stop_tokens = frozenset([STOP] if stops else [])
-        request = Request(len(self.requests), tokens, len(tokens) + outputs, stop_tokens, scores)
-        self.requests.append(request)
-        self.scored[request.id] = []
-        self.scheduler.add(request)
+    def add(self, stem, tail, outputs, stops, scores, root, retention, copies):
+        for copy in range(copies):
+            tokens = array("i", [copy] * stem + tail)
+            limits = len(tokens) + outputs, frozenset([STOP] if stops else [])
+            request = Request(len(self.requests), tokens, *limits, scores, root, retention)
+            self.requests.append(request)
+            self.scored[request.id] = []
+            self.scheduler.add(request)
 
     @precondition(lambda self: self.requests)
     @rule(choice=st.integers(0, 100))
@@ -58,15 +89,63 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule()
     def forget(self):
-        self.scheduler.pool.forget()
+        self.cache.forget()
 
     @precondition(lambda self: len(self.plans) < 3)
     @rule()
     def schedule(self):
+        self.cache.now += 10
         plan = self.scheduler.schedule()
         assert sum(len(span.tokens) for span in plan.spans) <= self.policy.max_num_tokens
         assert len({span.request_id for span in plan.spans}) == len(plan.spans)
         self.plans.append(plan)
+        self.transfer()
+
+    def transfer(self):
+        for transfer in self.cache.take_transfers():
+            if isinstance(transfer, Exchange):
+                block, save_to, restore_from = transfer
+                self.write([save for save in self.saves if save.block == block])
+                incoming = self.host[restore_from] if restore_from is not None else {}
+                if save_to is not None:
+                    assert save_to < self.cache.tiers.host_blocks
+                    self.host[save_to] = self.primary[block]
+                self.primary[block] = dict(incoming)
+            elif isinstance(transfer, Save):
+                self.saves.append(transfer)
+            else:
+                self.loads.append(transfer)
+
+    def write(self, saves):
+        for save in saves:
+            content = dict(self.primary[save.block])
+            assert len(content) == self.size
+            assert self.disk.setdefault(save.key, content) == content
+            self.saves.remove(save)
+
+    @precondition(lambda self: self.saves)
+    @rule(dropped=st.integers(0, 1))
+    def write_to_disk(self, dropped):
+        del self.saves[:dropped]
+        self.write(list(self.saves))
+
+    @precondition(lambda self: self.disk)
+    @rule(choice=st.integers(0, 100))
+    def lose_a_file(self, choice):
+        del self.disk[list(self.disk)[choice % len(self.disk)]]
+
+    @precondition(lambda self: self.loads)
+    @rule(choice=st.integers(0, 10), damaged=st.integers(0, 5))
+    def finish_load(self, choice, damaged):
+        """Writes as late as it may, and leaves rubbish from the first failure on."""
+        load = self.loads.pop(choice % len(self.loads))
+        failures = (i for i, key in enumerate(load.keys) if i == damaged or key not in self.disk)
+        good = next(failures, len(load.keys))
+        for index, (key, block) in enumerate(zip(load.keys, load.blocks, strict=True)):
+            rubbish = dict.fromkeys(range(self.size))
+            self.primary[block] = dict(self.disk[key]) if index < good else rubbish
+        FAILED_LOADS.extend(load.keys[good:])
+        self.scheduler.finish_load(load.request_id, good)
 
     @precondition(lambda self: self.plans)
     @rule()
@@ -75,12 +154,13 @@ class Scheduling(RuleBasedStateMachine):
         plan, sampled = self.plans.popleft(), {}
         for span in plan.spans:
             for position in range(span.position, span.position + len(span.tokens)):
-                self.slots[self.slot(span, position)] = self.history(span, position)
+                self.block(span, position)[position % self.size] = self.content(span, position)
         for span in plan.spans:
             end = span.position + len(span.tokens)
             assert span.tokens == self.history(span, end - 1)[span.position :]
             for position in range(end):
-                assert self.slots[self.slot(span, position)] == self.history(span, position)
+                stored = self.block(span, position)[position % self.size]
+                assert stored == self.content(span, position)
             assert 0 <= span.first_scored <= len(span.tokens) - len(span.scored_tokens)
             first = span.position + span.first_scored
             self.scored[span.request_id] += enumerate(span.scored_tokens, first + 1)
@@ -88,23 +168,29 @@ class Scheduling(RuleBasedStateMachine):
                 sampled[span.request_id] = next_token(self.history(span, end - 1))
         self.scheduler.commit(plan, sampled)
 
-    @rule(count=st.integers(1, 5))
+    @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
             self.schedule()
             self.run_and_commit()
 
-    def slot(self, span, position):
-        index, offset = divmod(position, self.policy.block_tokens)
-        return span.blocks[index], offset
+    def block(self, span, position):
+        return self.primary.setdefault(span.blocks[position // self.size], {})
 
     def history(self, span, position):
         return tuple(self.requests[span.request_id].tokens[: position + 1])
 
+    def content(self, span, position):
+        """Marked with those who may read it."""
+        owner = self.requests[span.request_id].root or span.request_id
+        return owner, self.history(span, position)
+
     @invariant()
     def limits_hold(self):
         assert len(self.scheduler.running) <= self.policy.max_batch_size
-        assert self.scheduler.pool.held == len({b for r in self.requests for b in r.blocks})
+        assert self.cache.pool.held == len({b for r in self.requests for b in r.blocks})
+        assert len(self.cache.host) <= self.cache.tiers.host_blocks
+        assert not any(key in self.cache.pool for key in self.cache.host._slot_of)
         assert not (self.policy.reserve_outputs and self.scheduler.counters.pauses)
 
     def teardown(self):
@@ -112,11 +198,14 @@ class Scheduling(RuleBasedStateMachine):
             return
         while self.plans:
             self.run_and_commit()
-        while self.scheduler.running or self.scheduler.waiting:
+        while self.scheduler.running or self.scheduler.waiting or self.loads:
             self.schedule()
-            assert self.plans[0].spans, "the scheduler has stalled"
+            idle = not self.plans[0].spans and (self.scheduler.running or self.scheduler.waiting)
+            assert self.loads or not idle, "the scheduler has stalled"
             self.run_and_commit()
-        assert self.scheduler.pool.held == 0
+            if self.loads:
+                self.finish_load(0, len(self.requests) % 4)
+        assert self.cache.pool.held == 0
         for request in (r for r in self.requests if r.id not in self.aborted):
             expected = list(request.tokens[: request.prompt_length])
             scores = list(enumerate(expected))[1:] if request.scores_prompt else []
@@ -126,7 +215,13 @@ class Scheduling(RuleBasedStateMachine):
                     break
             assert list(request.tokens) == expected
             assert self.scored[request.id] == scores
+        for name, count in vars(self.scheduler.counters).items():
+            setattr(SEEN, name, getattr(SEEN, name) + count)
 
 
-TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(max_examples=300, stateful_step_count=40)
+def test_every_request_reads_its_own_history():
+    run_state_machine_as_test(
+        Scheduling, settings=settings(max_examples=400, stateful_step_count=40)
+    )
+    assert all(vars(SEEN).values()), "some path was never taken"
+    assert FAILED_LOADS

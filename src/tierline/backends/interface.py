@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierline.core.plan import Plan
+from tierline.storage.memory import BlockMemory
 
 # Before a draw, the penalty divides the token's logit if that is positive and multiplies it if not,
 # and then the bias is added.
@@ -38,7 +39,10 @@ class StepCancelled(Exception):
 
 
 class Backend(Protocol):
-    """Runs a Program, and owns the memory of the first tier."""
+    """Runs a Program, and owns the memory of the first tier and the host tier."""
+
+    @property
+    def memory(self) -> BlockMemory: ...
 
     def run(self, plan: Plan, draws: Sequence[Draw]) -> list[Outcome]: ...
 

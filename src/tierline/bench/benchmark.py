@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tierline.bench import report as reports
+from tierline.bench.cache_state import scratch_tier
 from tierline.bench.dataset import Sample, read_dataset
 from tierline.bench.files import check_outputs, write_whole
 from tierline.bench.iterations import IterationLog
@@ -18,11 +19,12 @@ from tierline.bench.report import Run
 from tierline.bench.sampler_options import read_sampling
 from tierline.bench.synthetic import DEFAULT_SEED, Vocabulary, built_in_samples
 from tierline.bench.text_report import format_dataset, format_report
-from tierline.config.resolve import Configuration
+from tierline.config.resolve import DISK_BYTES, Configuration
 from tierline.errors import EngineError, InputError, TierlineError
 from tierline.progress import progress_bar
 from tierline.runtime.assembly import Runtime
 from tierline.runtime.model import Model
+from tierline.runtime.reuse import PRIVATE
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Benchmark:
     duration: float | None = None
     streaming: bool = False
     eos_id: int = -1
+    cache_state: str | None = None
     report_json: Path | None = None
     output_json: Path | None = None
     request_json: Path | None = None
@@ -53,16 +56,26 @@ class Benchmark:
 
 def run_benchmark(benchmark: Benchmark) -> None:
     """Prints and writes the reports, and then raises whatever kept the run from being whole."""
-    run = _start(benchmark)
+    if benchmark.cache_state == "cold" and benchmark.config.value(DISK_BYTES):
+        with scratch_tier(benchmark.config) as config:
+            run = _start(replace(benchmark, config=config))
+            run.scratch_tier = True
+            _finish(benchmark, run)
+    else:
+        _finish(benchmark, _start(benchmark))
+
+
+def _finish(benchmark: Benchmark, run: Run) -> None:
     log = IterationLog(run.runtime) if benchmark.iteration_log else None
     try:
         _measure(run, log)
+        run.runtime.close()
     except KeyboardInterrupt:
         run.partial = True
         raise
     finally:
         with _signals_ignored():
-            run.runtime.thread.stop()
+            run.runtime.close(hurry=True)
             _publish(benchmark, run, log)
     if run.failures:
         index, error = min(run.failures.items())
@@ -89,6 +102,8 @@ def _start(benchmark: Benchmark) -> Run:
     greedy = settings.generation_config != "auto"
     params, not_applied = read_sampling(b.sampler_options, b.eos_id, settings.seed, greedy)
     not_applied |= b.flags_not_applied
+    if b.cache_state == "warm" and not b.config.value(DISK_BYTES):
+        not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
     for name, reason in not_applied.items():
         logger.warning("%s is not applied: %s", name, reason)
 
@@ -141,15 +156,17 @@ def _measure(run: Run, log: IterationLog | None) -> None:
 
     if run.warmup and runnable:
         chosen = random.Random(DEFAULT_SEED).choices(runnable, k=run.warmup)
-        warmup = ClosedLoop(runtime, chosen, replace(run.load, streaming=False, duration=None))
+        # Private, so that the warm-up neither reads a tier nor leaves anything in one.
+        load = replace(run.load, streaming=False, duration=None, reuse=PRIVATE)
+        warmup = ClosedLoop(runtime, chosen, load)
         try:
             with progress_bar("Warming up", len(chosen)) as show:
                 warmup.run(show)
         except KeyboardInterrupt:
             runtime.thread.stop()
-            runtime.engine.reset()
+            runtime.engine.reset_counters()
             raise
-        runtime.thread.call(runtime.engine.reset)
+        runtime.thread.call(runtime.engine.reset_counters)
     if log:
         runtime.thread.call(lambda: runtime.engine.observers.append(log.observe))
 

@@ -3,14 +3,14 @@
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import psutil
 
 from tierline.bench.metrics import ratio
-from tierline.core.scheduler import Counters
+from tierline.bench.tier_report import TierState, tier_figures
+from tierline.core.counters import Counters
 from tierline.engine.loop import StepRecord
 from tierline.runtime.assembly import Runtime
 
@@ -19,7 +19,7 @@ SCHEMA_VERSION = 1
 
 class _Snapshot(NamedTuple):
     step: StepRecord
-    counters: Counters
+    tiers: TierState
     running: int
     waiting: int
     held_blocks: int
@@ -38,17 +38,17 @@ class IterationLog:
     def observe(self, step: StepRecord) -> None:
         scheduler = self._runtime.engine.scheduler
         queues = len(scheduler.running), len(scheduler.waiting)
-        memory = scheduler.pool.held, self._process.memory_info().rss
-        self._snapshots.append(_Snapshot(step, replace(scheduler.counters), *queues, *memory))
+        memory = scheduler.cache.pool.held, self._process.memory_info().rss
+        self._snapshots.append(_Snapshot(step, TierState.of(self._runtime), *queues, *memory))
 
     def lines(self) -> Iterator[str]:
         before = Counters()
         for number, snapshot in enumerate(self._snapshots):
             yield json.dumps(self._entry(number, snapshot, before)) + "\n"
-            before = snapshot.counters
+            before = snapshot.tiers.counters
 
     def _entry(self, number: int, now: _Snapshot, before: Counters) -> dict[str, Any]:
-        step, counters = now.step, now.counters
+        step, counters = now.step, now.tiers.counters
         settings, budget = self._runtime.config.settings, self._runtime.budget
         reused = counters.hit_tokens // budget.block_tokens
         ended = datetime.fromtimestamp((self._epoch_ns + step.ended_ns) / 1e9).astimezone()
@@ -83,6 +83,7 @@ class IterationLog:
                 "missedBlocks": counters.missed_blocks,
                 "cacheHitRate": ratio(reused, reused + counters.missed_blocks),
             },
+            "kv_cache": {"tiers": tier_figures(self._runtime, now.tiers)},
             "inflightBatchingStats": {
                 "numScheduledRequests": step.prompt_requests + step.generating_requests,
                 "numContextRequests": step.prompt_requests,

@@ -12,6 +12,7 @@ from tierline.config.sampling import SamplingParams
 from tierline.errors import EngineError
 from tierline.runtime.assembly import Runtime
 from tierline.runtime.generation import Generation, submit
+from tierline.runtime.reuse import SHARED, Reuse
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Load:
     concurrency: int | None = None
     streaming: bool = False
     duration: float | None = None  # seconds after which no request starts
+    reuse: Reuse = SHARED
 
 
 @dataclass(slots=True)
@@ -77,6 +79,7 @@ class ClosedLoop:
             params.model_copy(update=own),
             streaming=self._load.streaming,
             on_progress=partial(self._hear, place),
+            reuse=self._load.reuse,
         )
         return _Open(generation)
 

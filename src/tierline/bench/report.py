@@ -13,6 +13,7 @@ from tierline.bench import metrics
 from tierline.bench.dataset import Sample
 from tierline.bench.load import Load
 from tierline.bench.metrics import Measurement, ratio, summarise
+from tierline.bench.tier_report import kv_cache_report
 from tierline.config.resolve import CACHE_BYTES, DEFAULT
 from tierline.config.sizes import GIB
 from tierline.runtime.assembly import Runtime
@@ -49,6 +50,7 @@ class Run:
     measurements: list[Measurement] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
     partial: bool = False
+    scratch_tier: bool = False
 
 
 def dataset_details(samples: Sequence[Sample], path: Path | None) -> dict[str, Any]:
@@ -98,26 +100,6 @@ def _streaming(done: Sequence[Measurement]) -> dict[str, Any]:
         "tpot_percentiles": later,
         "ttft_percentiles": first,
         "gen_tps_percentiles": speed,
-    }
-
-
-def _kv_cache(runtime: Runtime) -> dict[str, Any]:
-    scheduler, budget = runtime.engine.scheduler, runtime.budget
-    primary = {
-        "blocks": budget.blocks,
-        "tokens": budget.tokens,
-        "bytes": budget.bytes,
-        "hit_tokens": scheduler.counters.hit_tokens,
-        "committed_bytes": scheduler.pool.touched * budget.block_bytes,
-        "limited_by": budget.limit,
-    }
-    return {
-        "prompt_tokens": scheduler.counters.prompt_tokens,
-        "computed_prompt_tokens": scheduler.counters.computed_prompt_tokens,
-        "pauses": scheduler.counters.pauses,
-        "tokens_per_block": budget.block_tokens,
-        "block_bytes": budget.block_bytes,
-        "tiers": {"primary": primary},
     }
 
 
@@ -187,7 +169,9 @@ def build_report(run: Run) -> dict[str, Any]:
             {"id": index, "place": run.samples[index].place, "error": error}
             for index, error in sorted(run.failures.items())
         ],
-        "kv_cache": _kv_cache(runtime),
+        "kv_cache": kv_cache_report(
+            runtime, [run.samples[m.index] for m in done], run.scratch_tier
+        ),
         "memory": {"weight_bytes": runtime.weight_bytes, "peak_bytes": machine.peak_memory()},
         "benchmark": {
             "command": run.command,

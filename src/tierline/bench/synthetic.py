@@ -36,6 +36,14 @@ class Uniform:
 
 
 @dataclass(frozen=True)
+class SharedPrefixes:
+    prefixes: int
+    prefix_tokens: int
+    suffix_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     size: int
     end_tokens: Set[int]
@@ -76,6 +84,18 @@ def random_samples(
     for index in range(count):
         prompt = vocabulary.prompt(tokens, inputs.draw(input_lengths))
         yield Sample(array("i", prompt), outputs.draw(output_lengths), f"request {index}")
+
+
+def shared_prefix_samples(
+    vocabulary: Vocabulary, shape: SharedPrefixes, count: int, seed: int
+) -> Iterator[Sample]:
+    """The prefixes come in rotation. Each depends only on the seed, its number and its length."""
+    suffixes = random.Random(seed)
+    for index in range(count):
+        stream = random.Random(f"{seed} prefix {index % shape.prefixes}")
+        prompt = vocabulary.prompt(stream, shape.prefix_tokens)
+        prompt += vocabulary.prompt(suffixes, shape.suffix_tokens)
+        yield Sample(array("i", prompt), shape.output_tokens, f"request {index}")
 
 
 def built_in_samples(vocabulary: Vocabulary, count: int, longest: int) -> list[Sample]:

@@ -121,22 +121,40 @@ def _dataset(dataset: Values) -> list[str]:
     return _section("DATASET DETAILS", lines)
 
 
+def _tier(label: str, tier: Values) -> dict[str, Any]:
+    if not tier["blocks"]:
+        return {label: "off"}
+    moved = format_size(tier["bytes_read"]), format_size(tier["bytes_written"])
+    rows = {
+        "": f"{tier['blocks']} blocks, {tier['tokens']} tokens, {format_size(tier['bytes'])}",
+        "Used Blocks": tier["used_blocks"],
+        "Hit Tokens": tier["hit_tokens"],
+        "Evictions": tier["evictions"],
+        "Errors": tier["errors"],
+        "Moved": "{} read, {} written".format(*moved),
+    }
+    if "committed_bytes" in tier:
+        rows["Committed"] = format_size(tier["committed_bytes"])
+    if "started" in tier:
+        scratch = ", in a scratch folder" if tier["scratch"] else ""
+        rows["Dropped Writes"] = tier["dropped_writes"]
+        rows["Started"] = f"{tier['started']} ({tier['blocks_at_start']} blocks){scratch}"
+    if tier["no_hit_reason"]:
+        rows["Never Hit"] = tier["no_hit_reason"]
+    return {f"{label} {name}".rstrip(): value for name, value in rows.items()}
+
+
 def _kv_cache(report: Values) -> list[str]:
     cache, memory = report["kv_cache"], report["memory"]
-    primary = cache["tiers"]["primary"]
-    capacity = "{blocks} blocks, {tokens} tokens, ".format(**primary) + format_size(
-        primary["bytes"]
-    )
     rows = {
         "Prompt Tokens": cache["prompt_tokens"],
         "Computed Prompt Tokens": cache["computed_prompt_tokens"],
         "Pauses": cache["pauses"],
-        "Primary Tier": capacity,
-        "Primary Tier Hit Tokens": primary["hit_tokens"],
-        "Primary Tier Committed": format_size(primary["committed_bytes"]),
-        "Weights": format_size(memory["weight_bytes"]),
-        "Peak Memory": format_size(memory["peak_bytes"]),
     }
+    for name, tier in cache["tiers"].items():
+        rows |= _tier(f"{name.title()} Tier", tier)
+    rows["Weights"] = format_size(memory["weight_bytes"])
+    rows["Peak Memory"] = format_size(memory["peak_bytes"])
     return _section("KV CACHE AND MEMORY", _rows(rows))
 
 

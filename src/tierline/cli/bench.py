@@ -69,6 +69,11 @@ def _run_options(concurrency: int) -> Callable[[F], F]:
             help="A token that ends an output; -1 always generates the full length.",
         ),
         click.option("--sampler_options", type=FILE, help="A YAML file of sampling parameters."),
+        click.option(
+            "--cache_state",
+            type=click.Choice(["warm", "cold"], case_sensitive=False),
+            help="warm, the default, uses the disk tier as it is; cold uses an empty scratch one.",
+        ),
         click.option("--report_json", type=FILE, help="Write the report here."),
         click.option("--output_json", type=FILE, help="Write each request's text here."),
         click.option("--request_json", type=FILE, help="Write each request's times here."),

@@ -16,10 +16,10 @@ from tierline.runtime.assembly import with_machine_defaults
 def _entries(configuration: Configuration, everything: bool) -> dict[str, dict[str, Any]]:
     tree = configuration.as_json()
     given_blocks = {name.partition(".")[0] for name in configuration.origins}
-    entries = {}
+    entries, unused = {}, configuration.not_applied()
     for name, field in FIELDS.items():
         block, _, key = name.rpartition(".")
-        support = support_of(field)
+        support = Support.NOT_APPLIED if name in unused else support_of(field)
         # A block with nothing that applies is shown whole once any of it is given.
         in_use = name in configuration.origins or block == "cuda_graph_config" in given_blocks
         if everything or in_use or support is Support.APPLIED:
@@ -51,9 +51,9 @@ def config(everything: bool, as_json: bool, schema: bool, **options: Any) -> Non
     if as_json:
         click.echo(json.dumps(entries, indent=2))
         return
-    width = max(map(len, entries))
+    width, reasons = max(map(len, entries)), configuration.not_applied()
     for name, entry in entries.items():
-        note = f"; not applied: {FIELDS[name].description}"
-        note = note if entry["support"] is Support.NOT_APPLIED else ""
+        unused = entry["support"] is Support.NOT_APPLIED
+        note = f"; not applied: {reasons.get(name, FIELDS[name].description)}" if unused else ""
         value = json.dumps(entry["value"], ensure_ascii=False)
         click.echo(printable(f"{name:<{width}} = {value:<17}  # {entry['origin']}{note}"))

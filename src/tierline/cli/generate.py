@@ -52,7 +52,7 @@ def generate(text: str | None, prompt: str | None, chat: bool, **options: Any) -
         prompt = template.render(messages, None, {"add_generation_prompt": True})
     tokens = model.prompt_tokens(prompt, add_special=not chat)
     runtime = Runtime(config, model, len(tokens) + options["max_tokens"])
-    try:
+    with runtime:
         if reason := runtime.refusal(len(tokens)):
             raise InputError(reason)
         generation = Generation(runtime, tokens, model.complete(params), streaming=True)
@@ -63,5 +63,3 @@ def generate(text: str | None, prompt: str | None, chat: bool, **options: Any) -
         print()
         if error := generation.result().error:
             raise EngineError(error)
-    finally:
-        runtime.thread.stop()

@@ -2,21 +2,24 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tierline.bench.dataset import Sample
 from tierline.bench.files import check_outputs, write_whole
 from tierline.bench.synthetic import (
     DEFAULT_SEED,
     Normal,
+    SharedPrefixes,
     Uniform,
     Vocabulary,
     dataset_lines,
     random_samples,
+    shared_prefix_samples,
 )
 from tierline.cli.options import FILE, F, Group, with_options
 from tierline.cli.target import Target
@@ -37,12 +40,15 @@ class _Destination:
     output: Path | None  # None for standard output
     seed: int
 
-    def write(self, count: int, inputs: Normal | Uniform, outputs: Normal | Uniform) -> None:
+    def write_random(self, count: int, inputs: Normal | Uniform, outputs: Normal | Uniform) -> None:
+        self.write(count, lambda words: random_samples(words, count, inputs, outputs, self.seed))
+
+    def write(self, count: int, samples: Callable[[Vocabulary], Iterable[Sample]]) -> None:
         for name, reason in self.target.make_workspace().items():
             logger.warning("%s is not applied: %s", name, reason)
         check_outputs({"--output": self.output}, {})
         vocabulary = Vocabulary.of(Repository(self.target.checkpoint(), self.target.revision))
-        lines = dataset_lines(random_samples(vocabulary, count, inputs, outputs, self.seed))
+        lines = dataset_lines(samples(vocabulary))
         if self.output is None:
             sys.stdout.writelines(lines)
         else:
@@ -91,7 +97,9 @@ def _length_options(**lowest: int) -> Callable[[F], F]:
 def token_norm_dist(destination: _Destination, /, num_requests: int, **given: int) -> None:
     """Lengths from normal distributions."""
     inputs = Normal(given["input_mean"], given["input_stdev"])
-    destination.write(num_requests, inputs, Normal(given["output_mean"], given["output_stdev"]))
+    destination.write_random(
+        num_requests, inputs, Normal(given["output_mean"], given["output_stdev"])
+    )
 
 
 @prepare_dataset.command("token-unif-dist")
@@ -103,4 +111,23 @@ def token_unif_dist(destination: _Destination, /, num_requests: int, **given: in
         if given[f"{side}_min"] > given[f"{side}_max"]:
             raise InputError(f"--{side}-min is above --{side}-max; swap them")
     inputs = Uniform(given["input_min"], given["input_max"])
-    destination.write(num_requests, inputs, Uniform(given["output_min"], given["output_max"]))
+    destination.write_random(
+        num_requests, inputs, Uniform(given["output_min"], given["output_max"])
+    )
+
+
+@prepare_dataset.command("shared-prefix")
+@click.option("--num-requests", type=click.IntRange(min=1), required=True)
+@click.option("--num-prefixes", "prefixes", type=click.IntRange(min=1), required=True)
+@click.option("--prefix-len", "prefix_tokens", type=click.IntRange(1, _MAX_LENGTH), required=True)
+@click.option("--suffix-len", "suffix_tokens", type=click.IntRange(0, _MAX_LENGTH), required=True)
+@click.option("--output-len", "output_tokens", type=click.IntRange(1, _MAX_LENGTH), required=True)
+@click.pass_obj
+def shared_prefix(destination: _Destination, /, num_requests: int, **given: int) -> None:
+    """A few prefixes in rotation, each time with a new suffix."""
+    shape, seed = SharedPrefixes(**given), destination.seed
+    if shape.prefixes > num_requests:
+        raise InputError("--num-prefixes is above --num-requests, so some would never be used")
+    destination.write(
+        num_requests, lambda words: shared_prefix_samples(words, shape, num_requests, seed)
+    )

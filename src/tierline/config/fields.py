@@ -6,7 +6,15 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, PydanticUseDefault
 
@@ -83,6 +91,14 @@ def explain(error: ErrorDetails) -> str:
         return "is missing"
     reason = re.sub("^Input should", "it should", reason)
     return f"cannot be {shown(error['input'])}: {reason}"
+
+
+def describe(failure: ValidationError) -> str:
+    """The first complaint about a call's arguments."""
+    error = failure.errors()[0]
+    if not error["loc"]:
+        return error["msg"].removeprefix("Value error, ")
+    return f"{error['loc'][0]} {explain(error)}"
 
 
 class Block(BaseModel):

@@ -15,7 +15,6 @@ NO_ENCODER = "it tunes encoders, which no supported model has"
 WHOLE_BLOCKS = "prefixes are reused in whole blocks"
 
 ONE_RANK = "Tierline runs a model on one rank"
-ONE_TIER = "the KV cache has no tier below the first"
 NO_LORA = "LoRA is not supported (merge the adapter into the checkpoint)"
 NO_SPECULATION = "speculative decoding is not supported"
 NO_BEAMS = "beam search is not supported (n draws several samples)"
@@ -34,9 +33,8 @@ class ForeignKvCacheFields(Block):
     max_gpu_total_bytes: Size = not_applied(0, GPU_MEMORY)
     enable_partial_reuse: bool = not_applied(True, WHOLE_BLOCKS)
     copy_on_partial_reuse: bool = not_applied(True, WHOLE_BLOCKS)
-    secondary_offload_min_priority: int | None = not_applied(None, ONE_TIER, ge=0, le=100)
-    disk_prefetch_num_reqs: int = not_applied(0, ONE_TIER, ge=0)
-    onboard_blocks: bool = not_applied(True, ONE_TIER)
+    disk_prefetch_num_reqs: int = not_applied(0, "a request's blocks load as it starts", ge=0)
+    onboard_blocks: bool = not_applied(True, "a hit is always copied to the first tier")
     attention_dp_events_gather_period_ms: int = not_applied(5, MANAGER)
     iteration_stats_interval: int = not_applied(1, STATISTICS)
     use_kv_cache_manager_v2: bool | Literal["auto"] = not_applied("auto", MANAGER)
@@ -57,9 +55,6 @@ class ForeignKvCacheFields(Block):
     mamba_ssm_stochastic_rounding: bool = not_applied(False, NO_MAMBA)
     mamba_ssm_philox_rounds: int | None = not_applied(None, NO_MAMBA)
 
-    host_cache_size: Size | None = refused(ONE_TIER, 0)
-    disk_cache_size: Size | None = refused(ONE_TIER, 0)
-    disk_cache_path: Any = refused(ONE_TIER)
     max_attention_window: Any = refused("attention windows are not supported (see max_seq_len)")
     event_buffer_max_size: int = refused(NO_EXPORT, 0)
     kv_events_config: Any = refused(NO_EXPORT)

@@ -21,6 +21,10 @@ from tierline.errors import InputError, shown
 
 DEFAULT = "default"
 CACHE_BYTES = "kv_cache_config.cpu_kvcache_space_bytes"
+HOST_BYTES = "kv_cache_config.host_cache_size"
+DISK_PATH = "kv_cache_config.disk_cache_path"
+DISK_BYTES = "kv_cache_config.disk_cache_size"
+OFFLOAD_PRIORITY = "kv_cache_config.secondary_offload_min_priority"
 
 
 def _fields(block: type[Block], prefix: str = "") -> Iterator[tuple[str, FieldInfo, bool]]:
@@ -140,11 +144,21 @@ class Configuration:
 
     def not_applied(self) -> dict[str, str]:
         """The given settings that have no effect, each with the reason."""
-        return {
+        reasons = {
             name: str(FIELDS[name].description)
             for name in self.origins
             if name in FIELDS and support_of(FIELDS[name]) is Support.NOT_APPLIED
         }
+        cache = self.settings.kv_cache_config
+        if cache.disk_cache_path and not cache.disk_cache_size:
+            reasons[DISK_PATH] = f"{DISK_BYTES} is 0"
+        elif cache.disk_cache_path and not cache.enable_block_reuse:
+            reasons[DISK_PATH] = "kv_cache_config.enable_block_reuse is off"
+        if OFFLOAD_PRIORITY in self.origins and not (
+            cache.host_cache_size or cache.disk_cache_size
+        ):
+            reasons[OFFLOAD_PRIORITY] = "there is no host or disk tier"
+        return reasons
 
     def with_values(self, values: Mapping[str, Any], origin: str) -> "Configuration":
         """A copy with top-level settings that were worked out from the model or the machine."""
@@ -171,10 +185,17 @@ def resolve(assignments: Iterable[Assignment]) -> Configuration:
     if (tree.get("kv_cache_config") or {}).get("cpu_kvcache_space_bytes") is None:
         origins[CACHE_BYTES] = CACHE_SPACE_VARIABLE if cache_bytes_from_environment() else DEFAULT
     try:
-        return Configuration(Settings.model_validate(tree), origins)
+        config = Configuration(Settings.model_validate(tree), origins)
     except ValidationError as failure:
         error = failure.errors()[0]
         path = ".".join(map(str, error["loc"])) + "."
         name = next((name for name in FIELDS if path.startswith(name + ".")), path[:-1])
         origin = next(at for given, at in origins.items() if f"{given}.".startswith(name + "."))
         raise InputError(f"{origin}: {name} {explain(error)}") from None
+    for given, needed, example in (
+        (DISK_PATH, DISK_BYTES, "10GiB"),
+        (DISK_BYTES, DISK_PATH, "~/.cache/tierline"),
+    ):
+        if config.value(given) and config.value(needed) is None:
+            raise InputError(f"{origins[given]}: {given} needs {needed} too, such as {example}")
+    return config

@@ -4,9 +4,8 @@ from collections.abc import Set
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, ValidationError, field_validator, model_validator
-from pydantic_core import ErrorDetails
 
-from tierline.config.fields import Block, explain, refused, setting
+from tierline.config.fields import Block, describe, refused, setting
 from tierline.config.foreign import NO_BEAMS
 from tierline.errors import InputError
 
@@ -50,7 +49,7 @@ class SamplingParams(Block):
                 **{k: v for k, v in values.items() if v is not None or k == "max_tokens"}
             )
         except ValidationError as failure:
-            raise InputError(_describe(failure.errors()[0])) from None
+            raise InputError(describe(failure)) from None
 
     def greedy_unless_asked(self) -> Self:
         """The commands' default: sample only if a temperature or a filter was given."""
@@ -71,9 +70,3 @@ class SamplingParams(Block):
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
         return self
-
-
-def _describe(error: ErrorDetails) -> str:
-    if not error["loc"]:
-        return error["msg"].removeprefix("Value error, ")
-    return f"{error['loc'][0]} {explain(error)}"

@@ -49,13 +49,31 @@ def _dtype_name(value: Any) -> Any:
     return value if value is None else _DTYPE_NAMES.get(name, name)
 
 
+def _path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 class KvCacheConfig(ForeignKvCacheFields):
     cpu_kvcache_space_bytes: Size = Field(
         default_factory=lambda: cache_bytes_from_environment() or DEFAULT_CACHE_BYTES,
-        description=f"Memory for the KV cache. Defaults to {CACHE_SPACE_VARIABLE} GiB, or else to"
+        description=f"Memory for the first tier. Defaults to {CACHE_SPACE_VARIABLE} GiB, or else to"
         " 4 GiB or as much of that as is free.",
     )
-    max_tokens: int | None = setting(None, "Caps the cache at this many tokens.", gt=0)
+    max_tokens: int | None = setting(
+        None, "Caps the first tier at this many tokens, and the host tier too.", gt=0
+    )
+    host_cache_size: Size | None = setting(
+        None, "Memory for blocks that the first tier evicts. 0 is off."
+    )
+    disk_cache_path: str | None = setting(
+        None, "A folder in which blocks outlive the process.", min_length=1, pattern="^[^\\x00]*$"
+    )
+    disk_cache_size: Size | None = setting(
+        None, "The most that the folder holds, over all models and processes. 0 is off."
+    )
+    secondary_offload_min_priority: int = setting(
+        30, "Blocks of a lower priority stay out of the host and disk tiers.", ge=0, le=100
+    )
     tokens_per_block: int = setting(32, "Tokens in a block: a power of two.", ge=2, le=4096)
     enable_block_reuse: bool = setting(True, "Reuse the blocks of a prefix seen before.")
     dtype: Literal["auto", "float16", "float32"] = setting(
@@ -63,6 +81,7 @@ class KvCacheConfig(ForeignKvCacheFields):
     )
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
+    _accept_paths = field_validator("disk_cache_path", mode="before")(_path_text)
 
     @property
     def stored_dtype(self) -> str:
@@ -159,11 +178,7 @@ class Settings(ForeignFields):
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
-
-    @field_validator("model", "tokenizer", "download_dir", mode="before")
-    @classmethod
-    def _accept_paths(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    _accept_paths = field_validator("model", "tokenizer", "download_dir", mode="before")(_path_text)
 
 
 # Other names for settings: vLLM's, and older ones of TensorRT-LLM.
@@ -179,5 +194,8 @@ ALIASES = {
     "kv_cache_dtype": "kv_cache_config.dtype",
     "cpu_kvcache_space_bytes": "kv_cache_config.cpu_kvcache_space_bytes",
     "kv_cache_memory_bytes": "kv_cache_config.cpu_kvcache_space_bytes",
+    "kv_cache_config.cold_tier_offload_min_priority": (
+        "kv_cache_config.secondary_offload_min_priority"
+    ),
     "kv_cache_config.kv_cache_memory_bytes": "kv_cache_config.cpu_kvcache_space_bytes",
 }

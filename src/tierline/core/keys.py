@@ -5,16 +5,27 @@ import sys
 from array import array
 
 
-def _digest(*fields: tuple[bytes, bytes]) -> bytes:
+def digest(*fields: tuple[bytes, bytes]) -> bytes:
     # Tags and lengths keep two different lists of fields from ever giving the same bytes.
     parts = (tag + len(value).to_bytes(8, "little") + value for tag, value in fields)
     return hashlib.sha256(b"".join(parts)).digest()
 
 
-def extend_keys(keys: list[bytes], tokens: "array[int]", block_tokens: int) -> None:
+def root_key(identity: bytes, salt: str | None) -> bytes:
+    """Where a request's chain starts. `identity` stands for the model and its settings."""
+    salted = [] if salt is None else [(b"S", salt.encode(errors="surrogatepass"))]
+    return digest((b"I", identity), *salted)
+
+
+def private_key(request_id: int, tokens: int) -> bytes:
+    """For the block that ends with this many of one request's tokens, and for no other request."""
+    return digest((b"R", b"%d" % request_id), (b"N", b"%d" % tokens))
+
+
+def extend_keys(keys: list[bytes], root: bytes, tokens: "array[int]", block_tokens: int) -> None:
     """Appends the key of each further full block. A key covers all the tokens before it too."""
     for index in range(len(keys), len(tokens) // block_tokens):
         block = tokens[index * block_tokens : (index + 1) * block_tokens]
         if sys.byteorder == "big":
             block.byteswap()
-        keys.append(_digest((b"P", keys[-1] if keys else b""), (b"T", block.tobytes())))
+        keys.append(digest((b"P", keys[-1] if keys else root), (b"T", block.tobytes())))

@@ -1,7 +1,17 @@
 """Who holds each block of the first tier, and which blocks can be found again by key."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tierline.core.eviction import Entry, EvictionOrder
+from tierline.core.retention import Standing
+
+
+@dataclass(slots=True)
+class _Label:
+    key: bytes
+    parent: bytes | None
+    standing: Standing | None  # None until the block is first released
 
 
 class BlockPool:
@@ -12,68 +22,82 @@ class BlockPool:
         self.touched = 0  # blocks from here on have never been used, so they take no memory
         self._empty: list[int] = []
         self._holders: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._cached = EvictionOrder()
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._labels: dict[int, _Label] = {}
+        self._releases = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
 
     @property
     def held(self) -> int:
         return len(self._holders)
 
     @property
+    def used(self) -> int:
+        return self.touched - len(self._empty)
+
+    @property
     def available(self) -> int:
         return self.capacity - len(self._holders)
 
-    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
-        blocks = []
-        for key in keys:
-            if (block := self._block_of.get(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def count_held(self, keys: Iterable[bytes]) -> int:
+        return sum(self._block_of.get(key) in self._holders for key in keys)
 
-    def count_held(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._holders for block in blocks)
+    def hold(self, key: bytes) -> int:
+        block = self._block_of[key]
+        if block not in self._holders:
+            self._cached.remove(key)
+        self._holders[block] = self._holders.get(block, 0) + 1
+        return block
 
-    def hold(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            self._cached.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
-
-    def allocate(self) -> int:
-        """An empty block, or else the least recently used cached one. One must be available."""
+    def allocate(self, now: int) -> tuple[int, Entry | None]:
+        """An empty block, or else a cached one with what it held. One must be available."""
+        evicted = None
         if self._empty:
             block = self._empty.pop()
         elif self.touched < self.capacity:
             block = self.touched
             self.touched += 1
         else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            evicted = self._cached.pop(now)
+            block = self._block_of.pop(evicted.key)
+            del self._labels[block]
         self._holders[block] = 1
-        return block
+        return block, evicted
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Makes a full, committed block findable, unless an equal one already is."""
-        if key not in self._block_of:
+    def publish(
+        self, block: int, key: bytes, parent: bytes | None, standing: Standing | None = None
+    ) -> None:
+        """Makes a held, committed block findable, unless an equal one already is."""
+        if key not in self._block_of and block not in self._labels:
             self._block_of[key] = block
-            self._key_of[block] = key
+            self._labels[block] = _Label(key, parent, standing)
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Tail first, so that a prefix outlives its suffixes.
-        for block in reversed(blocks):
-            if self._holders[block] > 1:
-                self._holders[block] -= 1
-                continue
-            del self._holders[block]
-            if block in self._key_of:
-                self._cached[block] = None
-            else:
-                self._empty.append(block)
+    def withdraw(self, key: bytes) -> None:
+        block = self._block_of.pop(key)
+        del self._labels[block]
+        if block not in self._holders:
+            self._cached.remove(key)
+            self._empty.append(block)
+
+    def release(self, block: int, standing: Standing, now: int) -> None:
+        if label := self._labels.get(block):
+            standing = label.standing = standing.or_higher(label.standing or standing, now)
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        del self._holders[block]
+        if label:
+            self._releases += 1
+            self._cached.add(Entry(label.key, label.parent, standing, self._releases))
+        else:
+            self._empty.append(block)
 
     def forget(self) -> None:
         """Makes every block unfindable."""
-        self._empty.extend(self._cached)
-        self._cached.clear()
+        self._empty.extend(block for block in self._labels if block not in self._holders)
+        self._cached = EvictionOrder()
         self._block_of.clear()
-        self._key_of.clear()
+        self._labels.clear()

@@ -1,13 +1,16 @@
 """The engine's step: schedule, run, commit."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tierline.backends.interface import Backend, Draw, Outcome
+from tierline.core.counters import Counters
 from tierline.core.plan import Plan, Span
-from tierline.core.scheduler import Counters, Scheduler
+from tierline.core.scheduler import Scheduler
 from tierline.engine.job import Job, Update
+from tierline.storage.tiers import LowerTiers
 
 _NO_TOKEN = (
     "no token could be chosen: the model's logits are not finite, or min_tokens bans every token"
@@ -27,12 +30,17 @@ class StepRecord(NamedTuple):
 class Engine:
     """Belongs to one thread."""
 
-    def __init__(self, scheduler: Scheduler, backend: Backend, vocab_size: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, backend: Backend, lower_tiers: LowerTiers, vocab_size: int
+    ) -> None:
         self.scheduler = scheduler
         self.backend = backend
+        self.lower_tiers = lower_tiers
+        self.wake: Callable[[], None] = lambda: None  # called, on any thread, when a load is done
         self.observers: list[Callable[[StepRecord], None]] = []
         self.jobs: dict[int, Job] = {}
         self._vocab_size = vocab_size
+        self._loaded: deque[tuple[int, int]] = deque()
 
     def add(self, job: Job) -> None:
         self.jobs[job.request.id] = job
@@ -40,17 +48,23 @@ class Engine:
 
     def abort(self, request_id: int, error: str | None = None) -> None:
         if job := self.jobs.pop(request_id, None):
+            self._tell_time()
             self.scheduler.abort(request_id)
             job.listener(Update(finish_reason="error" if error else "abort", error=error))
 
-    def reset(self) -> None:
-        """Forgets every cached prefix, and starts the counters again."""
-        self.scheduler.pool.forget()
-        self.scheduler.counters = Counters()
+    def reset_counters(self) -> None:
+        self.scheduler.cache.counters = Counters()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Returns False if there is nothing to do until a job is added or `wake` is called."""
         started = time.perf_counter_ns()
+        self._tell_time()
+        while self._loaded:
+            self.scheduler.finish_load(*self._loaded.popleft())
         plan = self.scheduler.schedule()
+        self._transfer()
+        if not plan.spans:
+            return False
         open_jobs = len(self.jobs)
         generating = sum(self._is_generating(span) for span in plan.spans)
         queued = sum(self._time_queued(span, started) for span in plan.spans)
@@ -62,7 +76,9 @@ class Engine:
                 self.abort(span.request_id, _NO_TOKEN)
             elif span.samples:
                 sampled[span.request_id] = own[-1][0]
+        self._tell_time()
         self.scheduler.commit(plan, sampled)
+        self._transfer()  # before a caller hears of its result, and may shut down
         for span, own in zip(plan.spans, outcomes, strict=True):
             if own and (job := self.jobs.get(span.request_id)):
                 self._report(job, span, own)
@@ -79,6 +95,18 @@ class Engine:
             )
             for observer in self.observers:
                 observer(record)
+        return True
+
+    def _tell_time(self) -> None:
+        self.scheduler.cache.now = time.time_ns() // 1000
+
+    def _transfer(self) -> None:
+        if transfers := self.scheduler.cache.take_transfers():
+            self.lower_tiers.apply(transfers, self._hear_load)
+
+    def _hear_load(self, request_id: int, blocks: int) -> None:
+        self._loaded.append((request_id, blocks))
+        self.wake()
 
     def _is_generating(self, span: Span) -> bool:
         prompt_length = self.jobs[span.request_id].request.prompt_length

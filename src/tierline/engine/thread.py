@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from tierline.backends.interface import StepCancelled
@@ -23,6 +24,7 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._inbox: queue.SimpleQueue[Sequence[Job] | Callable[[], object]] = queue.SimpleQueue()
+        engine.wake = partial(self._inbox.put, ())
         self._lock = threading.RLock()
         self._closed: str | None = None  # the reason
         self._process = os.getpid()
@@ -78,10 +80,10 @@ class EngineThread:
     def _serve(self) -> None:
         farewell = Update(finish_reason="abort")
         try:
+            busy = False
             while not self._closed:
-                self._take_commands(wait=not self.engine.jobs)
-                if self.engine.jobs:
-                    self.engine.step()
+                self._take_commands(wait=not busy)
+                busy = self.engine.step()
         except StepCancelled:
             pass
         except Exception as error:

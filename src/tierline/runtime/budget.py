@@ -1,9 +1,9 @@
-"""Sizes the first tier of the KV cache, and the longest sequence that follows from it."""
+"""Sizes the tiers in memory, and the longest sequence that follows from the first."""
 
 import logging
 from dataclasses import dataclass
 
-from tierline.config.resolve import CACHE_BYTES, DEFAULT, Configuration
+from tierline.config.resolve import CACHE_BYTES, DEFAULT, HOST_BYTES, Configuration
 from tierline.config.settings import CACHE_SPACE_VARIABLE
 from tierline.config.sizes import format_size
 from tierline.errors import InputError
@@ -41,8 +41,40 @@ class CacheBudget:
         )
 
 
+def size_host_tier(config: Configuration, block_bytes: int) -> CacheBudget | None:
+    cache = config.settings.kv_cache_config
+    if not cache.host_cache_size:
+        return None
+    blocks, size = cache.host_cache_size // block_bytes, cache.tokens_per_block
+    limit = f"{HOST_BYTES} = {format_size(cache.host_cache_size)} ({config.origin(HOST_BYTES)})"
+    if blocks == 0:
+        raise InputError(
+            f"{limit} is less than one block, which is {size} tokens and {block_bytes:,} bytes;"
+            " raise it, or set it to 0"
+        )
+    budget = CacheBudget(min(blocks, _MAX_BLOCKS), size, block_bytes, limit, f"raise {HOST_BYTES}")
+    if cache.max_tokens and cache.max_tokens >= size:
+        capped = cache.max_tokens // size < blocks
+        logger.warning(
+            "The host tier takes the smaller of %s (%d tokens) and %s (%d tokens), so %s wins; to"
+            " size the first tier alone, use %s in place of max_tokens",
+            *(HOST_BYTES, budget.tokens, MAX_TOKENS, cache.max_tokens),
+            *("max_tokens" if capped else "host_cache_size", CACHE_BYTES),
+        )
+        if capped:
+            limit = f"{MAX_TOKENS} = {cache.max_tokens} ({config.origin(MAX_TOKENS)})"
+            cure = f"raise or remove {MAX_TOKENS}"
+            return CacheBudget(cache.max_tokens // size, size, block_bytes, limit, cure)
+    return budget
+
+
 def size_cache(
-    config: Configuration, block_bytes: int, weight_bytes: int, scratch_bytes: int, memory: Memory
+    config: Configuration,
+    block_bytes: int,
+    weight_bytes: int,
+    scratch_bytes: int,
+    memory: Memory,
+    host_bytes: int = 0,
 ) -> CacheBudget:
     """The default size shrinks to fit the memory; a size that was asked for has to fit."""
     cache, origin = config.settings.kv_cache_config, config.origin(CACHE_BYTES)
@@ -79,6 +111,14 @@ def size_cache(
             f"the model does not fit: {fixed} leave no room for a KV cache in the {free}; give the"
             " process more memory, or use a smaller model or a 16-bit dtype"
         )
+    if host_bytes > room - block_bytes:
+        raise InputError(
+            f"{config.origin(HOST_BYTES)}: a host tier of {format_size(host_bytes)} does not fit"
+            f" beside {fixed} and a first tier in the {free}; lower {HOST_BYTES}"
+        )
+    if host_bytes:
+        room -= host_bytes
+        fixed += f" + host tier {format_size(host_bytes)}"
     if chosen.bytes > room:
         if origin != DEFAULT:
             raise InputError(
@@ -86,7 +126,7 @@ def size_cache(
                 f" over the {free}; lower it to {format_size(room * 99 // 100)} or less"
             )
         chosen = budget(room // block_bytes, memory.limit, "give the process more memory")
-    total = format_size(weight_bytes + working + chosen.bytes)
+    total = format_size(weight_bytes + working + host_bytes + chosen.bytes)
     logger.info(
         "Memory: %s + KV cache %s = %s, of %s", fixed, format_size(chosen.bytes), total, free
     )
@@ -112,18 +152,27 @@ def model_seq_len(config: Configuration, spec: ModelSpec, wanted: int | None) ->
     return length
 
 
+def context_cure(config: Configuration, budget: CacheBudget) -> str:
+    """How to make room for a longer request."""
+    cache = config.settings.kv_cache_config
+    if cache.host_cache_size or cache.disk_cache_size:
+        return f"{budget.cure} (the host and disk tiers do not lengthen a context)"
+    return budget.cure
+
+
 def fit_seq_len(config: Configuration, length: int, budget: CacheBudget) -> int:
     if length <= budget.tokens:
         return length
+    cure = context_cure(config, budget)
     if config.settings.max_seq_len:
         needed = -(-length // budget.block_tokens) * budget.block_bytes
         raise InputError(
             f"{config.origin('max_seq_len')}: max_seq_len is {length}, which takes"
-            f" {format_size(needed)} of KV cache, but that has {budget}; {budget.cure}, or lower"
+            f" {format_size(needed)} of KV cache, but that has {budget}; {cure}, or lower"
             f" max_seq_len to {budget.tokens}"
         )
     logger.warning(
         "max_seq_len is lowered from %d to %d, which is what the KV cache holds; for more, %s",
-        *(length, budget.tokens, budget.cure),
+        *(length, budget.tokens, cure),
     )
     return budget.tokens

@@ -14,6 +14,7 @@ from tierline.engine.job import Job, Update
 from tierline.outputs import RequestOutput
 from tierline.runtime.assembly import Runtime
 from tierline.runtime.completion import Completion
+from tierline.runtime.reuse import SHARED, Reuse
 
 
 class Generation:
@@ -31,6 +32,7 @@ class Generation:
         prompt: str | None = None,
         streaming: bool = False,
         on_progress: Callable[[], None] | None = None,
+        reuse: Reuse = SHARED,
     ) -> None:
         """`params` come from `Model.complete`. `on_progress` is called on the engine's thread."""
         self._runtime, self._tokens, self._params, self._prompt = runtime, tokens, params, prompt
@@ -51,6 +53,8 @@ class Generation:
                 len(tokens) + min(params.max_tokens or room, room),
                 stop_tokens,
                 scores_prompt=params.prompt_logprobs is not None and index == 0,
+                root=runtime.root_for(reuse.salt) if reuse.allowed else None,
+                retention=reuse.retention,
             )
             for index in range(params.n)
         ]

@@ -16,7 +16,11 @@ from tierline.core.plan import Plan
 from tierline.errors import InputError
 from tierline.model import program as ops
 from tierline.model.spec import ModelSpec
+from tierline.storage.memory import RamBlocks
 from tierline.weights.source import ELEMENT_BYTES
+
+# Part of every block's key. Raise it with any change to the bits or the layout of a block.
+NUMERICS_VERSION = 1
 
 # Rows in the layers at once, and rows of logits at once. Both are enough to hide the reading of
 # the weights behind the arithmetic, so more would only take memory.
@@ -80,13 +84,21 @@ def _bind(op: ops.Operation, weights: PackedWeights) -> "_kernels._Operation":
 
 class NativeBackend:
     def __init__(
-        self, program: ops.Program, layout: WeightLayout, settings: Settings, block_count: int
+        self,
+        program: ops.Program,
+        layout: WeightLayout,
+        settings: Settings,
+        block_count: int,
+        host_blocks: int,
     ) -> None:
         spec, config = program.spec, settings.kv_cache_config
+        size = block_bytes(spec, config)
         # The executor borrows these two. Attention may read one vector past the last block.
-        cache_bytes = block_count * block_bytes(spec, config) + 4 * _kernels.LANES
-        self.cache = reserve(cache_bytes, "the KV cache")
+        self.cache = reserve(block_count * size + 4 * _kernels.LANES, "the KV cache")
         self._weights = PackedWeights(layout)
+        host = reserve(host_blocks * size, "the host tier") if host_blocks else self.cache[:0]
+        primary = self.cache[: block_count * size]
+        self.memory = RamBlocks(primary.reshape(-1, size), host.reshape(-1, size))
         bound = _kernels.Program(
             buffer_widths=[program.widths[buffer] for buffer in ops.Buffer],
             body=[_bind(op, self._weights) for op in program.body],

@@ -16,7 +16,7 @@ def reserve(size: int, purpose: str) -> NDArray[np.uint8]:
     except OSError as error:
         raise InputError(
             f"cannot reserve {format_size(size)} for {purpose}: {error.strerror}; raise"
-            " `ulimit -v`, or lower kv_cache_config.cpu_kvcache_space_bytes"
+            " `ulimit -v`, or lower the sizes in kv_cache_config"
         ) from None
     # Huge pages spare the TLB while weights stream past. Not every system has them.
     with contextlib.suppress(AttributeError, OSError):

@@ -1,0 +1,29 @@
+"""What the scheduler and its cache have done."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    started: int = 0
+    prompt_tokens: int = 0
+    computed_prompt_tokens: int = 0  # counts what is computed again after a pause
+    missed_blocks: int = 0
+    allocated_blocks: int = 0
+    pauses: int = 0
+
+    # These count what is found again after a pause.
+    primary_hit_tokens: int = 0
+    host_hit_tokens: int = 0
+    disk_hit_tokens: int = 0
+
+    # In blocks.
+    primary_evictions: int = 0
+    host_evictions: int = 0
+    offloaded: int = 0
+    restored: int = 0
+    below_threshold: int = 0  # kept from a lower tier by their priority
+
+    @property
+    def hit_tokens(self) -> int:
+        return self.primary_hit_tokens + self.host_hit_tokens + self.disk_hit_tokens

@@ -1,0 +1,33 @@
+"""Movements of blocks between tiers. They are carried out in order, before the next Plan."""
+
+from typing import NamedTuple, TypeAlias
+
+from tierline.core.retention import Standing
+
+
+class Exchange(NamedTuple):
+    """A block of the first tier changes hands. Where the two host slots are one, it is a swap."""
+
+    block: int
+    save_to: int | None  # the slot for what the block holds now
+    restore_from: int | None  # the slot with what it is to hold
+
+
+class Save(NamedTuple):
+    """Puts a block on disk, or renews it there. It stays as it is until its next Exchange."""
+
+    key: bytes
+    block: int
+    standing: Standing
+    stamp: int  # microseconds; the lowest goes first within a priority
+
+
+class Load(NamedTuple):
+    """Fills a request's own blocks from disk. `Scheduler.finish_load` must follow."""
+
+    request_id: int
+    keys: tuple[bytes, ...]
+    blocks: tuple[int, ...]
+
+
+Transfer: TypeAlias = Exchange | Save | Load

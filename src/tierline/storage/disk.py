@@ -1,0 +1,269 @@
+"""Blocks in a folder, within a budget that holds across models and processes."""
+
+import contextlib
+import errno
+import logging
+import os
+import shutil
+import stat
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tierline.storage import block_file
+from tierline.storage.block_file import DamagedBlock, Recency
+from tierline.storage.folder import OVERHEAD_BYTES, Folder, Ledger, Totals
+from tierline.storage.memory import Bytes
+from tierline.storage.victims import Victims
+
+logger = logging.getLogger(__name__)
+
+# The cache stops growing when the volume has less than this much free, or a twentieth of its size.
+_FREE_BYTES = 256 << 20
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def least_budget(block_bytes: int) -> int:
+    return OVERHEAD_BYTES + block_file.charge(block_file.HEADER_BYTES + block_bytes)
+
+
+def blocks_within(budget: int, block_bytes: int) -> int:
+    return max(0, budget - OVERHEAD_BYTES) // (least_budget(block_bytes) - OVERHEAD_BYTES)
+
+
+@dataclass
+class DiskCounters:
+    errors: int = 0
+    evictions: int = 0
+    dropped_writes: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+
+
+class DiskStore:
+    """One thread saves and renews; any thread may look and load.
+
+    The files are the truth. What is known of them here only says which to evict, and is checked
+    against each file before that is removed.
+    """
+
+    def __init__(self, folder: Folder, budget: int) -> None:
+        """Raises OSError if the folder cannot be used. Later faults are only counted."""
+        self.folder, self.budget = folder, budget
+        self.counters = DiskCounters()
+        self.totals = Totals()  # as this process last left them
+        self._counting = threading.Lock()
+        self._warned: set[str] = set()
+        self._known: dict[str, int] = {}  # each file's charge
+        self._damaged: set[str] = set()
+        self._victims = Victims()
+        self._unseen_writes = self._unseen_removals = 0  # by others, since the last scan
+        try:
+            self._open()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                self.close()
+                raise
+            self.fault("write to its folder", error)
+        self.blocks_at_start = Counter(name[:16] for name in self._known)  # by namespace
+
+    def _open(self) -> None:
+        self.folder.create()
+        with self.folder.locked() as ledger:
+            self.folder.draft.unlink(missing_ok=True)
+            self._scan(ledger)
+            self.folder.leased_budgets()
+            self._make_room(ledger, 0, None)
+            self.folder.lease(self.budget)
+            self._store(ledger)
+
+    def close(self) -> None:
+        self.folder.end_lease()
+
+    def count(self, **amounts: int) -> None:
+        with self._counting:
+            for name, amount in amounts.items():
+                setattr(self.counters, name, getattr(self.counters, name) + amount)
+
+    def fault(self, action: str, error: Exception, times: int = 1) -> None:
+        """Counts it, and warns of the first of each kind."""
+        self.count(errors=times)
+        message = f"cannot {action} ({getattr(error, 'strerror', None) or error})"
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("The disk tier %s, which costs only a recomputation", message)
+
+    def has(self, name: str) -> bool:
+        """Whether a load is worth trying."""
+        if name in self._damaged:
+            return False
+        return name in self._known or os.access(self.folder.path_of(name), os.F_OK)
+
+    def believes_stored(self, name: str) -> bool:
+        """Like `has`, without asking the volume."""
+        return name in self._known and name not in self._damaged
+
+    def load(self, name: str, into: Bytes) -> bool:
+        try:
+            block_file.read(self.folder.path_of(name), into)
+        except (OSError, DamagedBlock) as error:
+            if not isinstance(error, FileNotFoundError) or self._is_lost(name):
+                self.fault("read a block", error)
+            if name in self._known or not isinstance(error, FileNotFoundError):
+                self._damaged.add(name)
+            return False
+        self.count(read_bytes=into.size)
+        return True
+
+    def renew(self, name: str, recency: Recency) -> bool:
+        """Raises a stored block's rank. Returns False if it has to be saved instead."""
+        path, moment = self.folder.path_of(name), now()
+        try:
+            if name in self._damaged:
+                return False
+            status = os.lstat(path)
+            recency = recency.or_higher(Recency.of(status, moment), moment)
+            recency.record(path)
+        except OSError:
+            return False
+        self._victims.watch(name, recency)
+        return True
+
+    def save(self, name: str, payload: Bytes, recency: Recency) -> None:
+        head = block_file.header(name, payload)
+        try:
+            with self.folder.locked() as ledger:
+                self._catch_up(ledger)
+                try:
+                    if not self.renew(name, recency):
+                        self._save(ledger, name, head, payload, recency)
+                finally:
+                    self._store(ledger)
+        except OSError as error:
+            self.fault("write a block", error)
+            self.count(dropped_writes=1)
+
+    def _save(self, ledger: Ledger, name: str, head: bytes, data: Bytes, recency: Recency) -> None:
+        folder, charge = self.folder, block_file.charge(len(head) + data.size)
+        folder.lease(self.budget)
+        if not folder.blocks.is_dir():
+            folder.create()
+            self._scan(ledger)
+        folder.draft.unlink(missing_ok=True)  # a killed writer's
+        try:
+            self._remove(ledger, name, os.lstat(folder.path_of(name)))  # a damaged one
+        except FileNotFoundError:
+            self._miss(ledger, name)
+        if not self._make_room(ledger, charge, recency):
+            self.count(evictions=1)
+            return
+        volume = shutil.disk_usage(folder.root)
+        short = volume.total and volume.free - charge < min(_FREE_BYTES, volume.total // 20)
+        if short and not self._make_room(ledger, charge, recency, ledger.totals.charged):
+            raise OSError(errno.ENOSPC, "the volume is nearly full")
+
+        # Its bytes are charged first and the block is counted last. So a kill at any point leaves
+        # no file uncharged, and no block that looks lost.
+        ledger.totals.charged += charge
+        try:
+            ledger.store()
+            block_file.write(str(folder.draft), head, data)
+            recency.record(str(folder.draft))
+            folder.draft.replace(folder.path_of(name))
+        except OSError:
+            folder.draft.unlink(missing_ok=True)
+            ledger.totals.charged -= charge
+            raise
+        ledger.totals.blocks += 1
+        ledger.totals.writes += 1
+        self._known[name] = charge
+        self._damaged.discard(name)
+        self._victims.add(name, recency)
+        self.count(written_bytes=data.size)
+
+    def _make_room(
+        self, ledger: Ledger, charge: int, incoming: Recency | None, room: int | None = None
+    ) -> bool:
+        """Evicts until the charge fits, but nothing that ranks above the incoming block."""
+        if room is None:
+            room = min([self.budget, *self.folder.leased_budgets(self.budget)]) - OVERHEAD_BYTES
+        moment, scanned = now(), False
+        while ledger.totals.charged + charge > room:
+            if (victim := self._victims.pop(moment)) is None:
+                if scanned:
+                    return False
+                self._scan(ledger)
+                scanned = True
+                continue
+            believed_rank, name = victim
+            try:
+                status = os.lstat(self.folder.path_of(name))
+            except FileNotFoundError:
+                self._miss(ledger, name)
+                continue
+            if (recency := Recency.of(status, moment)).rank != believed_rank:
+                self._victims.add(name, recency)
+            elif incoming and recency.rank > incoming.rank:
+                self._victims.add(name, recency)
+                return False
+            elif stat.S_ISDIR(status.st_mode):
+                self._miss(ledger, name)
+            else:
+                self._remove(ledger, name, status)
+                self.count(evictions=1)
+        return True
+
+    def _remove(self, ledger: Ledger, name: str, status: os.stat_result) -> None:
+        path, charge = Path(self.folder.path_of(name)), block_file.charge(status.st_size)
+        if not stat.S_ISREG(status.st_mode):
+            path.unlink()
+            self._miss(ledger, name)
+            return
+        charge = min(charge, self._known.pop(name, charge))
+        ledger.totals.blocks -= 1
+        ledger.totals.removals += 1
+        with contextlib.suppress(OSError):  # on a full volume, removing must still go ahead
+            self._store(ledger)
+        path.unlink()
+        ledger.totals.charged -= charge
+
+    def _miss(self, ledger: Ledger, name: str) -> None:
+        if self._known.pop(name, None) and not self._unseen_removals:
+            self._scan(ledger)  # somebody deletes files by hand, so the totals are too high
+
+    def _is_lost(self, name: str) -> bool:
+        """Whether a file is missing that no process has evicted."""
+        seen, current = self.totals, self.folder.peek()
+        evicted = self._unseen_removals or (current and current.removals > seen.removals)
+        return name in self._known and not evicted
+
+    def _catch_up(self, ledger: Ledger) -> None:
+        """Scans when others have changed an eighth of the folder, so a change costs O(1)."""
+        self._unseen_writes += abs(ledger.totals.writes - self.totals.writes)
+        self._unseen_removals += abs(ledger.totals.removals - self.totals.removals)
+        unseen = self._unseen_writes + self._unseen_removals
+        if not ledger.intact or unseen > len(self._known) // 8:
+            self._scan(ledger)
+
+    def _scan(self, ledger: Ledger) -> None:
+        moment, known, victims = now(), {}, Victims()
+        for name, status in self.folder.scan():
+            known[name] = block_file.charge(status.st_size)
+            victims.add(name, Recency.of(status, moment))
+        # Those that a load has missed were counted then.
+        lost = ledger.totals.blocks - len(known) - len(self._damaged - known.keys())
+        if lost > 0:
+            self.fault("find blocks that it stored", FileNotFoundError("they were deleted"), lost)
+        self._known, self._victims = known, victims
+        self._damaged &= known.keys()
+        self._unseen_writes = self._unseen_removals = 0
+        ledger.totals.charged, ledger.totals.blocks = sum(known.values()), len(known)
+
+    def _store(self, ledger: Ledger) -> None:
+        self.totals = replace(ledger.totals)
+        ledger.store()
