@@ -1,5 +1,6 @@
 """Whatever happens to the folder costs a recomputation and no more."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -162,14 +163,22 @@ def test_a_lock_that_is_never_released_costs_only_writes(make_llm, path, monkeyp
     assert caplog.text.count("another process keeps") == 1
 
 
-@pytest.fixture
-def small_volume(path):
+@contextlib.contextmanager
+def mounted(path, kind):
     path.mkdir()
-    mount = "mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", path
+    mount = "mount", "-t", kind, "-o", "size=256k", kind, path
     if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("needs the right to mount a file system")
-    yield path
-    subprocess.run(["umount", "--lazy", path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@pytest.fixture
+def small_volume(path):
+    with mounted(path, "tmpfs"):
+        yield path
 
 
 def test_the_cache_leaves_room_on_a_small_volume(session, small_volume):
@@ -177,6 +186,12 @@ def test_the_cache_leaves_room_on_a_small_volume(session, small_volume):
     session(*prompts)
     assert shutil.disk_usage(small_volume).free >= 8192
     assert session(prompts[-1]).cached == [160]
+
+
+def test_a_volume_without_direct_writes(session, path):
+    with mounted(path, "ramfs"):
+        settings = {"cache": {"tokens_per_block": 512}, "model_kwargs": {"head_dim": 64}}
+        assert [session(prompt_of(600), **settings).cached for _ in range(2)] == [[0], [512]]
 
 
 def test_a_volume_that_others_have_filled(session, small_volume):

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.checkpoints import MIXTURE, TOKEN_BYTES, prompt_of, write_config
+from tests.checkpoints import MIXTURE, TOKEN_BYTES, prompt_of, random_model, write_config
 from tests.logits import LogitRecorder
 from tests.storage.folders import BLOCK_BYTES, block_files, disk_tier, room_for
 from tierline import InputError, KvCacheRetentionConfig, SamplingParams
@@ -243,3 +243,13 @@ def test_a_stalled_disk_stalls_no_step(session, make_llm, path, stall, monkeypat
     assert (store.counters.dropped_writes == 0) == (spill_blocks == 100)
     again = session(*prompts)
     assert [o[0].token_ids for o in again.outputs] == [r.outputs[0].token_ids for r in first]
+
+
+def test_large_blocks_and_weights_that_take_several_chunks(session, tmp_path, monkeypatch):
+    monkeypatch.setattr("tierline.weights.source.CHUNK_BYTES", 50_000)
+    random_model(head_dim=64, vocab_size=5000).save_pretrained(model := tmp_path / "model")
+    settings = {"model": model, "load_format": "auto", "cache": {"tokens_per_block": 256}}
+    cold = session(prompt_of(600), **settings)
+    monkeypatch.undo()
+    warm = session(prompt_of(600), **settings)
+    assert (warm.cached, warm.outputs) == ([512], cold.outputs)

@@ -3,6 +3,9 @@
 docs/disk-format.md describes the format. Files of a released version must stay readable.
 """
 
+import errno
+import fcntl
+import mmap
 import os
 import re
 import stat
@@ -21,6 +24,7 @@ _MAGIC = b"TIERLINE"
 _FIELDS = struct.Struct("<8sQQ8s32s")  # magic, version, payload length, namespace, key
 HEADER_BYTES = _FIELDS.size + 32  # the checksum follows the fields
 _PAGE = 4096
+_DIRECT_BYTES = 256 << 10  # a smaller file would wait for the disk longer than it saves
 _FOLDER_ENTRY_BYTES = 256
 
 _PRIORITY_MARK = 500
@@ -41,21 +45,44 @@ def charge(file_bytes: int) -> int:
     return -(-file_bytes // _PAGE) * _PAGE + _FOLDER_ENTRY_BYTES
 
 
-def header(name: str, payload: Bytes) -> bytes:
+def _header(name: str, payload: Bytes) -> bytes:
     namespace, key = map(bytes.fromhex, name.removesuffix(".kv").split("-"))
     fields = _FIELDS.pack(_MAGIC, VERSION, payload.size, namespace, key)
     return fields + blake3(fields).update(payload.data).digest()
 
 
-def write(path: str, head: bytes, payload: Bytes) -> None:
+class Image:
+    """A file's bytes in memory, placed so that the disk can take them from there."""
+
+    def __init__(self, payload_bytes: int) -> None:
+        self.content = np.frombuffer(mmap.mmap(-1, HEADER_BYTES + payload_bytes), np.uint8)
+        self.payload = self.content[HEADER_BYTES:]
+
+    def seal(self, name: str) -> None:
+        self.content[:HEADER_BYTES] = np.frombuffer(_header(name, self.payload), np.uint8)
+
+
+def _write_direct(descriptor: int, content: Bytes) -> int:
+    """Passes the page cache by, at a fraction of the CPU time. Returns how far that got."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+        return os.write(descriptor, content[: content.size // _PAGE * _PAGE].data)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+
+def write(path: str, image: Image) -> None:
     """There is no fsync: a block that a power cut tears fails its checksum, and is recomputed."""
+    content = image.content
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        written = os.writev(descriptor, [head, payload.data])
-        # After a short write, the next one goes on or gives the reason.
-        rest = b"" if written == len(head) + payload.size else (head + payload.tobytes())[written:]
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
+        done = _write_direct(descriptor, content) if content.size >= _DIRECT_BYTES else 0
+        while done < content.size:
+            done += os.pwrite(descriptor, content[done:].data, done)
     finally:
         os.close(descriptor)
 
@@ -86,7 +113,7 @@ def read(path: str, into: Bytes | None = None) -> None:
             done += count
     finally:
         os.close(descriptor)
-    expected = header(path.rpartition("/")[2], payload)
+    expected = _header(path.rpartition("/")[2], payload)
     if head[: _FIELDS.size] != expected[: _FIELDS.size]:
         raise DamagedBlock("its header is that of another block")
     if done < length or head != expected:

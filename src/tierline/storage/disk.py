@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tierline.storage import block_file
-from tierline.storage.block_file import DamagedBlock, Recency
+from tierline.storage.block_file import DamagedBlock, Image, Recency
 from tierline.storage.folder import OVERHEAD_BYTES, Folder, Ledger, Totals
 from tierline.storage.memory import Bytes
 from tierline.storage.victims import Victims
@@ -134,22 +134,22 @@ class DiskStore:
         self._victims.watch(name, recency)
         return True
 
-    def save(self, name: str, payload: Bytes, recency: Recency) -> None:
-        head = block_file.header(name, payload)
+    def save(self, name: str, image: Image, recency: Recency) -> None:
+        image.seal(name)
         try:
             with self.folder.locked() as ledger:
                 self._catch_up(ledger)
                 try:
                     if not self.renew(name, recency):
-                        self._save(ledger, name, head, payload, recency)
+                        self._save(ledger, name, image, recency)
                 finally:
                     self._store(ledger)
         except OSError as error:
             self.fault("write a block", error)
             self.count(dropped_writes=1)
 
-    def _save(self, ledger: Ledger, name: str, head: bytes, data: Bytes, recency: Recency) -> None:
-        folder, charge = self.folder, block_file.charge(len(head) + data.size)
+    def _save(self, ledger: Ledger, name: str, image: Image, recency: Recency) -> None:
+        folder, charge = self.folder, block_file.charge(image.content.size)
         folder.lease(self.budget)
         if not folder.blocks.is_dir():
             folder.create()
@@ -172,7 +172,7 @@ class DiskStore:
         ledger.totals.charged += charge
         try:
             ledger.store()
-            block_file.write(str(folder.draft), head, data)
+            block_file.write(str(folder.draft), image)
             recency.record(str(folder.draft))
             folder.draft.replace(folder.path_of(name))
         except OSError:
@@ -184,7 +184,7 @@ class DiskStore:
         self._known[name] = charge
         self._damaged.discard(name)
         self._victims.add(name, recency)
-        self.count(written_bytes=data.size)
+        self.count(written_bytes=image.payload.size)
 
     def _make_room(
         self, ledger: Ledger, charge: int, incoming: Recency | None, room: int | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierline.storage.block_file import Recency
+from tierline.storage.block_file import Image, Recency
 from tierline.storage.disk import DiskStore, now
 from tierline.storage.memory import BlockMemory, Bytes
 
@@ -100,7 +100,7 @@ class WriteQueue:
         self._thread.join(_LAST_WRITE_SECONDS)
 
     def _serve(self) -> None:
-        buffer = np.empty(self._memory.block_bytes, np.uint8)
+        image = Image(self._memory.block_bytes)
         while True:
             with self._changed:
                 self._changed.wait_for(self._has_news)
@@ -109,8 +109,8 @@ class WriteQueue:
                 write = next(iter(self._writes.values()))
                 recency = write.recency
             done = self._store.renew(write.name, recency)
-            if not done and (done := self.read(write.name, buffer)):
-                self._store.save(write.name, buffer, recency)
+            if not done and (done := self.read(write.name, image.payload)):
+                self._store.save(write.name, image, recency)
             self._retire(write, recency, done)
 
     def _has_news(self) -> bool:

@@ -127,12 +127,12 @@ class Checkpoint:
         tensor = self.tensors[part.name]
         row_bytes = part.columns * ELEMENT_BYTES[tensor.dtype]
         chunks = chunk_rows(part, row_bytes)
-        buffer = np.empty(chunks[0] * row_bytes, np.uint8)
+        buffers = [np.empty(rows * row_bytes, np.uint8) for rows in chunks[:2]]
         try:
             with tensor.path.open("rb") as file:
                 file.seek(tensor.offset + part.first_row * row_bytes)
-                for rows in chunks:
-                    chunk = buffer[: rows * row_bytes]
+                for index, rows in enumerate(chunks):
+                    chunk = buffers[index % 2][: rows * row_bytes]
                     if file.readinto(chunk.data) != chunk.size:
                         raise _damaged(tensor.path, "it shrank while it was read")
                     yield chunk, tensor.dtype

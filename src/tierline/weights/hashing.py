@@ -1,7 +1,7 @@
 """Hashes every byte of the weights as it passes from a source to the backend."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from blake3 import blake3
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tierline.model.program import Slice
 from tierline.weights.source import WeightSource
 
-_HANDOVER_BYTES = 256 << 10  # a smaller chunk is hashed sooner than a thread wakes
+_HANDOVER_VALUES = 1 << 16  # fewer are hashed sooner than a thread wakes
 
 
 class HashingSource:
@@ -18,7 +18,8 @@ class HashingSource:
 
     def __init__(self, source: WeightSource) -> None:
         self._source = source
-        self._digests: dict[str, bytes] = {}
+        self._hashers: dict[str, blake3] = {}
+        self._hashing: Future[blake3] | None = None
         self._helper = ThreadPoolExecutor(1, "tierline-hash")
 
     def dtype_of(self, part: Slice) -> str:
@@ -27,18 +28,20 @@ class HashingSource:
     def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
         hasher, dtype = blake3(), ""
         for chunk, dtype in self._source.read(part):
-            if chunk.size < _HANDOVER_BYTES:
+            if part.rows * part.columns < _HANDOVER_VALUES:
                 hasher.update(chunk.data)
-                yield chunk, dtype
             else:
-                hashing = self._helper.submit(hasher.update, chunk.data)
-                yield chunk, dtype
-                hashing.result()
-        label = f"{part.name} {part.first_row} {part.rows} {part.columns} {dtype}\n"
-        self._digests[label] = hasher.digest()
+                # A chunk is hashed while it is packed and while the next is read.
+                if self._hashing:
+                    self._hashing.result()
+                self._hashing = self._helper.submit(hasher.update, chunk.data)
+            yield chunk, dtype
+        self._hashers[f"{part.name} {part.first_row} {part.rows} {part.columns} {dtype}\n"] = hasher
 
     def digest(self) -> bytes:
         """Of all that was read, in whatever order and from whatever files. Ends the reading."""
+        if self._hashing:
+            self._hashing.result()
         self._helper.shutdown()
-        pairs = sorted(self._digests.items())
-        return blake3(b"".join(label.encode() + digest for label, digest in pairs)).digest()
+        parts = (label.encode() + self._hashers[label].digest() for label in sorted(self._hashers))
+        return blake3(b"".join(parts)).digest()

@@ -19,7 +19,7 @@ class WeightSource(Protocol):
     def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
         """The slice's bytes with their type, a few whole rows at a time.
 
-        A chunk is valid until the next is asked for.
+        A chunk is valid until the one after the next is asked for.
         """
 
 
