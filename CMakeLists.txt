@@ -24,7 +24,9 @@ endif()
 add_library(executor STATIC
   csrc/checks.cpp
   csrc/executor.cpp
+  csrc/mpi_transport.cpp
   csrc/ops/attention.cpp
+  csrc/ops/exchange.cpp
   csrc/ops/experts.cpp
   csrc/ops/rope.cpp
   csrc/packing.cpp

@@ -33,7 +33,7 @@ class _TimedExecutor:
     """Notes when each native call starts and ends. All the time between calls is Python's."""
 
     def __init__(self, llm: LLM) -> None:
-        backend = llm._runtime.engine.backend
+        backend = llm._runtime.ranks.rank.backend
         self._executor, backend.executor = backend.executor, self
         self.cancel = self._executor.cancel
         self.calls: list[tuple[float, float]] = []

@@ -117,7 +117,7 @@ def no_reuse(bench: Bench) -> None:
                     start = time.perf_counter()
                     llm.generate(prompts, params)
                     if llm is tiered:
-                        tiered._runtime.disk.flush()
+                        tiered._runtime.ranks.rank.disk.flush()
                     seconds[llm] = time.perf_counter() - start
                     llm.reset_prefix_cache()
                     os.sync()  # so that no write spills into the other's turn
@@ -127,7 +127,7 @@ def no_reuse(bench: Bench) -> None:
                 f"No reuse, {workload.name}: the disk tier costs {middle:.1%} of throughput"
                 f" (quartiles {low:.1%} and {high:.1%})"
             )
-        assert tiered._runtime.disk.store.counters.dropped_writes == 0
+        assert tiered._runtime.ranks.rank.disk.store.counters.dropped_writes == 0
 
 
 def hashing(bench: Bench) -> None:

@@ -4,10 +4,12 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "executor.h"
+#include "mpi_transport.h"
 #include "packing.h"
 #include "require.h"
 #include "targets.h"
@@ -58,7 +60,7 @@ void bind_weights(nb::module_& module) {
           "__init__",
           [](Matrix* self, Bytes data, Dtype dtype, int outputs, int inputs) {
             const Matrix matrix{records<std::byte>(data).data(), dtype, outputs, inputs};
-            require(outputs > 0 && inputs > 0 && data.size() == matrix_bytes(matrix),
+            require(outputs >= 0 && inputs > 0 && data.size() == matrix_bytes(matrix),
                     "a matrix does not match its memory");
             new (self) Matrix(matrix);
           },
@@ -79,36 +81,52 @@ void bind_weights(nb::module_& module) {
       "part_count"_a, "part"_a);
 }
 
+void bind_sharding(nb::module_& module) {
+  nb::class_<Range>(module, "Range").def(nb::init<int, int>());
+  nb::class_<Region>(module, "Region").def(nb::init<Range, Range>());
+  nb::class_<Parcel>(module, "Parcel").def(nb::init<std::vector<int>, std::vector<Region>>());
+  nb::class_<Routes>(module, "Routes").def(nb::init<std::vector<Parcel>, std::vector<Parcel>>());
+  nb::class_<Shard>(module, "Shard").def(nb::init<int, Range, Range, int, int>());
+  nb::class_<ExpertShard>(module, "ExpertShard")
+      .def(nb::init<int, int, int, Range, Routes, Routes>());
+  nb::class_<Exchange>(module, "Exchange").def(nb::init<int, int, Routes>());
+  nb::class_<Transport>(module, "Transport");
+  module.def("mpi_transport", [](uintptr_t isend, uintptr_t irecv, uintptr_t test,
+                                 uintptr_t communicator, uintptr_t byte_type, int handle_bytes) {
+    return make_mpi_transport({isend, irecv, test, communicator, byte_type, handle_bytes});
+  });
+}
+
 void bind_program(nb::module_& module) {
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("STORE", Epilogue::kStore)
       .value("RESIDUAL", Epilogue::kResidual)
       .value("GATE", Epilogue::kGate);
-  nb::class_<Embed>(module, "Embed").def(nb::init<int, Matrix, float>());
+  nb::class_<Embed>(module, "Embed").def(nb::init<int, Matrix, float, int, Routes>());
   nb::class_<Norm>(module, "Norm")
       .def("__init__", [](Norm* self, int input, int output, Floats weight, float epsilon) {
         new (self) Norm{input, output, view(weight), epsilon};
       });
   nb::class_<Linear>(module, "Linear")
       .def("__init__", [](Linear* self, int input, int output, Matrix weight, Floats bias,
-                          Epilogue epilogue, float scale) {
-        new (self) Linear{input, output, weight, view(bias), epilogue, scale};
+                          Epilogue epilogue, float scale, int first_column) {
+        new (self) Linear{input, output, weight, view(bias), epilogue, scale, first_column};
       });
   nb::class_<RopeStore>(module, "RopeStore")
       .def("__init__", [](RopeStore* self, int input, int layer, Floats query_norm, Floats key_norm,
                           float epsilon) {
         new (self) RopeStore{input, layer, view(query_norm), view(key_norm), epsilon};
       });
-  nb::class_<Attention>(module, "Attention").def(nb::init<int, int, int, float>());
+  nb::class_<Attention>(module, "Attention").def(nb::init<int, int, int, float, int>());
   nb::class_<Route>(module, "Route").def(nb::init<int, bool>());
   nb::class_<Experts>(module, "Experts")
-      .def(nb::init<int, int, std::vector<Matrix>, std::vector<Matrix>, float>());
+      .def(nb::init<int, int, std::vector<Matrix>, std::vector<Matrix>, float, ExpertShard>());
   nb::class_<SelectRows>(module, "SelectRows").def(nb::init<int, int>());
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::vector<int>, std::vector<Operation>, std::vector<Operation>, int, int, int,
-                    std::vector<float>, float>(),
+                    std::vector<float>, float, Shard>(),
            "buffer_widths"_a, "body"_a, "head"_a, "logits"_a, "query_heads"_a,
-           "experts_per_token"_a, "rope_frequencies"_a, "rope_scale"_a);
+           "experts_per_token"_a, "rope_frequencies"_a, "rope_scale"_a, "shard"_a);
 }
 
 nb::list run_step(Executor& executor, Array<const int32_t> tokens, Bytes spans,
@@ -127,6 +145,10 @@ nb::list run_step(Executor& executor, Array<const int32_t> tokens, Bytes spans,
   }
   nb::list results;
   for (const Outcome& outcome : outcomes) {
+    if (!outcome.drawn) {
+      results.append(nb::none());
+      continue;
+    }
     nb::list scores;
     for (const auto& [token, logprob, rank] : outcome.scores) {
       scores.append(nb::make_tuple(token, logprob, rank));
@@ -157,11 +179,14 @@ void bind_executor(nb::module_& module) {
       .def(nb::init<int, int, int, int>(), "threads"_a, "pass_rows"_a, "head_rows"_a,
            "expert_rows"_a);
   nb::class_<Executor>(module, "Executor")
-      .def("__init__",
-           [](Executor* self, std::string_view target, Program program, KvCache cache,
-              Limits limits) {
-             new (self) Executor(target_named(target), std::move(program), cache, limits);
-           })
+      .def(
+          "__init__",
+          [](Executor* self, std::string_view target, Program program, KvCache cache, Limits limits,
+             Transport* transport) {
+            new (self) Executor(target_named(target), std::move(program), cache, limits, transport);
+          },
+          "target"_a, "program"_a, "cache"_a, "limits"_a, "transport"_a.none(),
+          nb::keep_alive<1, 6>())
       .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a,
            "logits"_a.noconvert() = nb::none())
       .def("cancel", &Executor::cancel);
@@ -183,6 +208,7 @@ NB_MODULE(_kernels, module) {
   module.def("matches_scalar",
              [](std::string_view target) { return matches_scalar(target_named(target)); });
   bind_weights(module);
+  bind_sharding(module);
   bind_program(module);
   bind_executor(module);
 }

@@ -22,7 +22,7 @@ class Buffer {
 
   int width() const { return width_; }
   float* row(int index) const { return data_ + index * stride_; }
-  Rows rows(int first = 0) const { return {row(first), stride_}; }
+  Rows rows(int first_column = 0) const { return {data_ + first_column, stride_}; }
 
  private:
   static constexpr size_t kLineBytes = 64;

@@ -11,6 +11,23 @@ namespace {
 
 bool within(int64_t index, int64_t count) { return index >= 0 && index < count; }
 
+bool within(Range range, int count) {
+  return 0 <= range.begin && range.begin <= range.end && range.end <= count;
+}
+
+void check_routes(const Routes& routes, int units, int input_width, int output_width) {
+  for (const bool sending : {true, false}) {
+    for (const Parcel& parcel : sending ? routes.sends : routes.receives) {
+      require(sending || parcel.ranks.size() == 1, "a parcel comes from one rank");
+      for (const Region& region : parcel.regions) {
+        require(within(region.rows, units) && region.rows.size() > 0 &&
+                    within(region.columns, sending ? input_width : output_width),
+                "a route does not match its buffers");
+      }
+    }
+  }
+}
+
 struct OperationChecker {
   const Program& program;
   const KvCache& cache;
@@ -22,9 +39,11 @@ struct OperationChecker {
     return program.buffer_widths[buffer];
   }
 
-  void check_product(const Matrix& weight, int inputs, int outputs, bool gated) const {
-    require(weight.inputs == inputs &&
-                weight.outputs == (gated ? 2 * round_up(outputs, kLanes) : outputs),
+  void check_product(const Matrix& weight, int inputs, int first, int outputs, bool gated) const {
+    const int room = round_up(outputs, kLanes) - first;
+    require(weight.inputs == inputs && first >= 0 && first % kLanes == 0 &&
+                (gated ? weight.outputs % (2 * kLanes) == 0 && weight.outputs <= 2 * room
+                       : weight.outputs <= room),
             "a matrix does not match its buffers");
   }
 
@@ -36,8 +55,9 @@ struct OperationChecker {
 
   void operator()(const Embed& op) const {
     require(!in_head && op.table.inputs == width(op.output) &&
-                op.table.outputs == width(program.logits),
+                within({op.first_token, op.first_token + op.table.outputs}, width(program.logits)),
             "the embedding does not match the model");
+    check_routes(op.routes, width(program.logits), width(op.output), width(op.output));
   }
   void operator()(const Norm& op) const {
     require(width(op.input) == std::ssize(op.weight) && width(op.output) == width(op.input),
@@ -45,7 +65,8 @@ struct OperationChecker {
   }
   void operator()(const Linear& op) const {
     require(op.input != op.output, "a linear layer cannot work in place");
-    check_product(op.weight, width(op.input), width(op.output), op.epilogue == Epilogue::kGate);
+    check_product(op.weight, width(op.input), op.first_column, width(op.output),
+                  op.epilogue == Epilogue::kGate);
     require(op.bias.empty() || std::ssize(op.bias) == round_up(op.weight.outputs, kLanes),
             "a bias does not match its matrix");
   }
@@ -58,7 +79,8 @@ struct OperationChecker {
   }
   void operator()(const Attention& op) const {
     check_heads(op.input, op.layer);
-    require(width(op.output) == program.query_heads * cache.head_dim && op.scale > 0,
+    const int end = op.first_column + program.query_heads * cache.head_dim;
+    require(within({op.first_column, end}, width(op.output)) && op.scale > 0,
             "attention does not match its output");
   }
   void operator()(const Route& op) {
@@ -67,12 +89,25 @@ struct OperationChecker {
             "there are too few experts");
   }
   void operator()(const Experts& op) const {
-    require(routed_experts > 0 && std::ssize(op.gate_up) == routed_experts &&
-                std::ssize(op.down) == routed_experts,
+    const ExpertShard& shard = op.shard;
+    const int count = static_cast<int>(op.down.size()), outputs = width(op.output);
+    require(count > 0 && std::ssize(op.gate_up) == count &&
+                within({shard.first_expert, shard.first_expert + count}, routed_experts) &&
+                within(shard.columns, outputs),
             "the experts do not match their router");
     const int inner = op.down.front().inputs;
-    for (const Matrix& weight : op.gate_up) check_product(weight, width(op.input), inner, true);
-    for (const Matrix& weight : op.down) check_product(weight, inner, width(op.output), false);
+    for (int expert = 0; expert < count; ++expert) {
+      const Matrix &gate_up = op.gate_up[expert], &down = op.down[expert];
+      require(gate_up.outputs == op.gate_up[0].outputs && down.outputs == op.down[0].outputs,
+              "the experts differ in size");
+      check_product(gate_up, width(op.input), shard.first_inner, inner, true);
+      check_product(down, inner, shard.first_output, outputs, false);
+    }
+    check_routes(shard.inner_routes, routed_experts, inner, inner);
+    check_routes(shard.output_routes, routed_experts, outputs, outputs);
+  }
+  void operator()(const Exchange& op) const {
+    check_routes(op.routes, program.shard.parts, width(op.input), width(op.output));
   }
   void operator()(const SelectRows& op) const {
     require(in_head && op.input != op.output && width(op.input) == width(op.output),
@@ -89,8 +124,14 @@ void check_program(const Program& program, const KvCache& cache) {
   require(cache.dtype != Dtype::kBfloat16 && cache.memory.size() / element_bytes(cache.dtype) >=
                                                  cache.block_count * cache.block_stride() + kLanes,
           "the cache's memory is too small, or of the wrong type");
-  require(program.query_heads > 0 && program.query_heads % cache.kv_heads == 0,
-          "query heads must be a multiple of KV heads");
+  const Shard& shard = program.shard;
+  const int group = program.query_group(cache.kv_heads);
+  require(program.query_heads > 0 && within(shard.skipped_queries, group) &&
+              ceil_div(shard.skipped_queries + program.query_heads, group) == cache.kv_heads,
+          "the query heads do not match the KV heads");
+  require(within(shard.parts - 1, 1 << 16) && within(shard.rows, shard.parts) &&
+              within(shard.draws, shard.parts),
+          "the shard's rows are invalid");
   require(2 * std::ssize(program.rope_frequencies) == cache.head_dim,
           "there must be one RoPE frequency for each pair of dimensions");
   require(std::ranges::all_of(program.buffer_widths, [](int width) { return width > 0; }) &&

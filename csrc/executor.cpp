@@ -20,15 +20,17 @@ Program checked(Program program, const KvCache& cache, const Limits& limits) {
 
 }  // namespace
 
-Executor::Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits)
+Executor::Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits,
+                   Transport* transport)
     : kernels_(kernels),
       program_(checked(std::move(program), cache, limits)),
       cache_(cache),
       limits_(limits),
+      pool_(limits.threads),
+      exchanger_(transport, pool_),
       rope_(kernels, program_, cache_, limits.pass_rows),
-      attention_(kernels, cache_, program_.query_heads, limits.threads),
-      experts_(kernels, program_, limits.pass_rows, limits.expert_rows),
-      pool_(limits.threads) {
+      attention_(kernels, program_, cache_, limits.threads),
+      experts_(kernels, program_, exchanger_, limits.pass_rows, limits.expert_rows) {
   for (int width : program_.buffer_widths) buffers_.emplace_back(limits.pass_rows, width);
   for (int thread = 0; thread < limits.threads; ++thread) {
     samplers_.emplace_back(kernels, program_.buffer_widths[program_.logits]);
@@ -70,6 +72,7 @@ std::vector<Outcome> Executor::run(const Step& step) {
       run_head(step, first, draw, std::span(outcomes).subspan(draw, count));
       draw += count;
     }
+    exchanger_.rethrow();
     if (pool_.cancelled()) throw Cancelled();
     first = end;
   }
@@ -94,7 +97,10 @@ void Executor::run_head(const Step& step, int first_row, size_t first_draw,
   const Buffer& logits = buffers_[program_.logits];
   pool_.run([&](Worker& worker) {
     walk(worker, program_.head, count);
-    worker.share_in_order(count, [&](int row) {
+    const Range drawn = program_.shard.cut(program_.shard.draws, count);
+    worker.share_in_order(drawn.size(), [&](int item) {
+      const int row = drawn.begin + item;
+      outcomes[row].drawn = true;
       const size_t index = first_draw + row;
       const Draw& draw = step.draws[index];
       if (!step.logits.empty()) {
@@ -114,15 +120,29 @@ void Executor::walk(Worker& worker, const std::vector<Operation>& operations, in
   }
 }
 
+template <class Visit>
+void Executor::share_own_rows(Worker& worker, int rows, Visit visit) const {
+  const Range range = own(rows);
+  worker.share_rows(range.size(), [&](int row) { visit(range.begin + row); });
+}
+
 void Executor::apply(Worker& worker, const Embed& op, int rows) {
-  worker.share_rows(rows, [&](int row) {
-    unpack_row(op.table, pass_.tokens[row], op.scale, buffers_[op.output].row(row));
+  const Buffer& output = buffers_[op.output];
+  share_own_rows(worker, rows, [&](int row) {
+    const int index = pass_.tokens[row] - op.first_token;
+    if (index >= 0 && index < op.table.outputs)
+      unpack_row(op.table, index, op.scale, output.row(row));
+  });
+  exchanger_.run(worker, op.routes, output, output, [&](Range tokens, std::vector<int>& found) {
+    for (int row = own(rows).begin; row < own(rows).end; ++row) {
+      if (tokens.contains(pass_.tokens[row])) found.push_back(row);
+    }
   });
 }
 
 void Executor::apply(Worker& worker, const Norm& op, int rows) {
   const Buffer &input = buffers_[op.input], &output = buffers_[op.output];
-  worker.share_rows(rows, [&](int row) {
+  share_own_rows(worker, rows, [&](int row) {
     kernels_.rms_norm(input.row(row), op.weight.data(), op.epsilon, input.width(), output.row(row));
   });
 }
@@ -130,7 +150,8 @@ void Executor::apply(Worker& worker, const Norm& op, int rows) {
 void Executor::apply(Worker& worker, const Linear& op, int rows) {
   share_linear(worker, kernels_,
                {op.weight, op.bias.empty() ? nullptr : op.bias.data(), op.epilogue, op.scale,
-                buffers_[op.input].rows(), nullptr, buffers_[op.output].rows(), 0, rows, 0, 0});
+                buffers_[op.input].rows(), nullptr, buffers_[op.output].rows(op.first_column),
+                own(rows).begin, own(rows).size(), 0, 0});
 }
 
 void Executor::apply(Worker& worker, const RopeStore& op, int) {
@@ -146,12 +167,20 @@ void Executor::apply(Worker& worker, const Route& op, int rows) {
 }
 
 void Executor::apply(Worker& worker, const Experts& op, int rows) {
-  experts_.run(worker, op, buffers_[op.input], buffers_[op.output], rows);
+  experts_.run(worker, op, buffers_[op.input], buffers_[op.output], rows, own(rows));
+}
+
+void Executor::apply(Worker& worker, const Exchange& op, int rows) {
+  exchanger_.run(worker, op.routes, buffers_[op.input], buffers_[op.output],
+                 [&](Range parts, std::vector<int>& found) {
+                   const Range range = program_.shard.cut(parts, rows);
+                   for (int row = range.begin; row < range.end; ++row) found.push_back(row);
+                 });
 }
 
 void Executor::apply(Worker& worker, const SelectRows& op, int rows) {
   const Buffer &input = buffers_[op.input], &output = buffers_[op.output];
-  worker.share_rows(rows, [&](int row) {
+  share_own_rows(worker, rows, [&](int row) {
     std::copy_n(input.row(selected_rows_[row]), input.width(), output.row(row));
   });
 }

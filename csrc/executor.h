@@ -8,6 +8,7 @@
 #include "buffer.h"
 #include "kv_cache.h"
 #include "ops/attention.h"
+#include "ops/exchange.h"
 #include "ops/experts.h"
 #include "ops/rope.h"
 #include "pass.h"
@@ -32,9 +33,11 @@ struct Cancelled : std::runtime_error {
 
 class Executor {
  public:
-  Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits);
+  Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits,
+           Transport* transport = nullptr);
 
-  // One outcome for each draw.
+  // One outcome for each draw. Every rank of a pipeline stage must run the same step, and the other
+  // stages the same tokens.
   std::vector<Outcome> run(const Step& step);
 
   // Makes the running step, and every later one, throw Cancelled. Safe from any thread.
@@ -44,6 +47,9 @@ class Executor {
   void run_body();
   void run_head(const Step& step, int first_row, size_t first_draw, std::span<Outcome> outcomes);
   void walk(Worker& worker, const std::vector<Operation>& operations, int rows);
+  Range own(int rows) const { return program_.shard.cut(program_.shard.rows, rows); }
+  template <class Visit>
+  void share_own_rows(Worker& worker, int rows, Visit visit) const;
 
   void apply(Worker& worker, const Embed& op, int rows);
   void apply(Worker& worker, const Norm& op, int rows);
@@ -52,6 +58,7 @@ class Executor {
   void apply(Worker& worker, const Attention& op, int rows);
   void apply(Worker& worker, const Route& op, int rows);
   void apply(Worker& worker, const Experts& op, int rows);
+  void apply(Worker& worker, const Exchange& op, int rows);
   void apply(Worker& worker, const SelectRows& op, int rows);
 
   const Kernels& kernels_;
@@ -59,6 +66,8 @@ class Executor {
   const KvCache cache_;
   const Limits limits_;
   std::vector<Buffer> buffers_;
+  ThreadPool pool_;
+  Exchanger exchanger_;
   Rope rope_;
   PagedAttention attention_;
   ExpertMixer experts_;
@@ -67,7 +76,6 @@ class Executor {
   std::vector<int> selected_rows_;
   std::vector<size_t> first_adjustments_;  // by draw
   std::mutex running_;
-  ThreadPool pool_;
 };
 
 }  // namespace tierline

@@ -51,6 +51,7 @@ struct ScoredToken {
 };
 
 struct Outcome {
+  bool drawn = false;               // false where that is another rank's work
   int32_t token = -1;               // -1 if the logits were not finite or no token was allowed
   std::vector<ScoredToken> scores;  // the token itself, then the likeliest in order
 };

@@ -96,6 +96,13 @@ class Worker {
     });
   }
 
+  // For work that stays on the thread that called run().
+  template <class Visit>
+  void alone(Visit visit) {
+    if (index_ == 0 && !pool_.cancelled()) visit();
+    finish_loop();
+  }
+
  private:
   template <class Visit>
   void drain(int owner, int begin, int end, Visit& visit) {

@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, caplog):
     monkeypatch.delenv("VLLM_CPU_KVCACHE_SPACE", raising=False)
+    monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
     monkeypatch.delenv("TIERLINE_LOG_LEVEL", raising=False)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     caplog.set_level(logging.INFO, "tierline")

@@ -10,15 +10,22 @@ class LogitRecorder:
         self.cancel = self.backend.cancel
         self.vocab_size = llm._runtime.model.spec.vocab_size
         self.rows = []
-        # Memory that nothing has written must never reach a result.
-        self.backend.cache[:] = 0xFF  # NaN in every type
+        if hasattr(self.backend, "rank"):
+            # Memory that nothing has written must never reach a result.
+            self.backend.rank.backend.cache[:] = 0xFF  # NaN in every type
 
-    def run(self, plan, draws):
+    def start(self, plan, draws):
         logits = np.empty((len(draws), self.vocab_size), np.float32)
-        outcomes = self.backend.run(plan, draws, logits.reshape(-1))
+        pending = self.backend.start(plan, draws, logits.reshape(-1))
         places = [(s.request_id, s.position + i) for s in plan.spans for i in range(len(s.tokens))]
-        for draw, row in zip(draws, logits, strict=True):
-            request_id, position = places[draw.row]
-            history = self.engine.jobs[request_id].request.tokens[: position + 1].tobytes()
-            self.rows.append((history, row.tobytes()))
-        return outcomes
+        histories = [
+            self.engine.jobs[request_id].request.tokens[: position + 1].tobytes()
+            for request_id, position in (places[draw.row] for draw in draws)
+        ]
+
+        def finish():
+            outcomes = pending()
+            self.rows += zip(histories, map(np.ndarray.tobytes, logits), strict=True)
+            return outcomes
+
+        return finish

@@ -193,12 +193,12 @@ def test_threads_share_an_engine(make_llm):
     assert [r.outputs for r in results] == [r.outputs for r in llm.generate(prompts, SEEDED)]
 
 
-def test_a_failing_engine_tells_every_request(make_llm, monkeypatch):
+def test_a_failing_engine_raises_from_then_on(make_llm, monkeypatch):
     llm = make_llm()
-    monkeypatch.setattr(llm._runtime.engine.backend, "run", lambda plan, draws: 1 / 0)
-    assert all("ZeroDivisionError" in result.error for result in llm.generate(["a", "b"]))
-    with pytest.raises(EngineError, match="the engine failed"):
-        llm.generate("a")
+    monkeypatch.setattr(llm._runtime.engine.backend, "start", lambda plan, draws: 1 / 0)
+    for _ in range(2):
+        with pytest.raises(EngineError, match="the engine failed: ZeroDivisionError"):
+            llm.generate(["a", "b"])
 
 
 def test_a_request_with_no_token_left_fails_alone(make_llm):

@@ -1,6 +1,7 @@
 import pytest
 
 from tierline import machine
+from tierline.cluster.placement import place
 
 GIB = 1 << 30
 V2 = {
@@ -25,6 +26,10 @@ V1 = {
 }
 
 
+def default_threads(root):
+    return place([machine.processors(root)], None)[0].threads
+
+
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "allowed_cpus", lambda: set(range(64)))
@@ -40,7 +45,7 @@ def host(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
 def test_the_tightest_cgroup_limits_win(host, files):
-    assert machine.default_threads(host(files)) == 1
+    assert default_threads(host(files)) == 1
     memory = machine.available_memory(host(files))
     assert memory.available == GIB // 2 - 1024
     assert "cgroup" in memory.limit
@@ -48,14 +53,17 @@ def test_the_tightest_cgroup_limits_win(host, files):
 
 @pytest.mark.parametrize(("quota", "threads"), [("-1", 64), ("50000", 1), ("800000", 8)])
 def test_threads_follow_the_quota(host, quota, threads):
-    assert (
-        machine.default_threads(host({**V1, "sys/fs/cgroup/cpu/cpu.cfs_quota_us": quota}))
-        == threads
-    )
+    assert default_threads(host({**V1, "sys/fs/cgroup/cpu/cpu.cfs_quota_us": quota})) == threads
 
 
 def test_siblings_count_as_one_core(host):
     name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     root = host({name.format(cpu): f"{cpu % 32},{cpu % 32 + 32}" for cpu in range(64)})
-    assert machine.default_threads(root) == 32
+    assert default_threads(root) == 32
     assert "host" in machine.available_memory(root).limit
+
+
+def test_cores_are_found_with_their_numa_nodes(host):
+    root = host({f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}/x": "" for cpu in range(64)})
+    placements = place([machine.processors(root)] * 2, None)
+    assert [own.cpus for own in placements] == [tuple(range(first, 64, 2)) for first in (0, 1)]

@@ -13,11 +13,12 @@ constexpr int kSharedPartialFloats = 4 << 20;
 
 }  // namespace
 
-PagedAttention::PagedAttention(const Kernels& kernels, const KvCache& cache, int query_heads,
+PagedAttention::PagedAttention(const Kernels& kernels, const Program& program, const KvCache& cache,
                                int threads)
     : kernels_(kernels),
+      program_(program),
       cache_(cache),
-      group_(query_heads / cache.kv_heads),
+      group_(program.query_group(cache.kv_heads)),
       task_tokens_(std::max(1, kTaskRows / group_)),
       shared_partials_(1, kSharedPartialFloats) {
   const int rows = task_tokens_ * group_;
@@ -38,12 +39,14 @@ void PagedAttention::prepare(const Pass& pass) {
     }
     const Pass::Row& row = pass.rows[first];
     for (int head = 0; head < cache_.kv_heads; ++head) {
-      tasks_.push_back({first, end - first, row.position, head, row.blocks, 0});
+      const int query = head * group_ - program_.shard.skipped_queries;
+      const Range queries{std::max(query, 0), std::min(query + group_, program_.query_heads)};
+      tasks_.push_back({first, end - first, row.position, head, queries, row.blocks, 0});
     }
   }
   // Costliest first, so that the threads finish together.
   std::ranges::stable_sort(tasks_, std::greater{}, [](const Task& task) {
-    return int64_t{task.token_count} * (task.position + task.token_count);
+    return int64_t{task.rows()} * (task.position + task.token_count);
   });
 
   shared_pieces_.clear();
@@ -52,7 +55,7 @@ void PagedAttention::prepare(const Pass& pass) {
   for (int index = 0; index < std::ssize(tasks_); ++index) {
     Task& task = tasks_[index];
     task.first_partial = static_cast<int>(floats);
-    floats += int64_t{task.piece_count()} * partial_size(task.token_count * group_);
+    floats += int64_t{task.piece_count()} * partial_size(task.rows());
     if (floats > kSharedPartialFloats) return shared_pieces_.clear();
     for (int piece = 0; piece < task.piece_count(); ++piece) {
       shared_pieces_.push_back({index, piece});
@@ -73,7 +76,7 @@ void PagedAttention::run(Worker& worker, const Attention& op, const Buffer& head
   }
   worker.share_in_order(static_cast<int>(tasks_.size()), [&](int item) {
     const Task& task = tasks_[item];
-    const int rows = task.token_count * group_;
+    const int rows = task.rows();
     const auto result_of = [&](int piece) {
       if (shared) return shared_partial(task, piece);
       const Partial result = partial_at(scratch.partials.row(piece == 0 ? 0 : 1), rows);
@@ -84,7 +87,7 @@ void PagedAttention::run(Worker& worker, const Attention& op, const Buffer& head
     for (int piece = 1; piece < task.piece_count(); ++piece) {
       kernels_.fold(total, result_of(piece), rows, cache_.head_dim);
     }
-    finish(task, total, output);
+    finish(task, total, output, op.first_column);
   });
 }
 
@@ -99,7 +102,7 @@ Partial PagedAttention::partial_at(float* memory, int rows) const {
 }
 
 Partial PagedAttention::shared_partial(const Task& task, int piece) {
-  const int rows = task.token_count * group_;
+  const int rows = task.rows();
   return partial_at(shared_partials_.row(0) + task.first_partial + piece * partial_size(rows),
                     rows);
 }
@@ -109,7 +112,7 @@ void PagedAttention::attend(const Task& task, int piece, const Attention& op, co
   const int first_position = piece * kPieceTokens;
   int rows = 0;
   for (int token = 0; token < task.token_count; ++token) {
-    for (int head = task.kv_head * group_; head < (task.kv_head + 1) * group_; ++head, ++rows) {
+    for (int head = task.queries.begin; head < task.queries.end; ++head, ++rows) {
       scratch.queries[rows] = heads.row(task.first_row + token) + head * cache_.head_dim;
       scratch.lengths[rows] = std::min(kPieceTokens, task.position + token + 1 - first_position);
     }
@@ -130,11 +133,12 @@ void PagedAttention::attend(const Task& task, int piece, const Attention& op, co
                    .result = result});
 }
 
-void PagedAttention::finish(const Task& task, const Partial& total, const Buffer& output) const {
-  const int size = cache_.head_dim;
-  for (int row = 0; row < task.token_count * group_; ++row) {
-    const int head = task.kv_head * group_ + row % group_;
-    float* to = output.row(task.first_row + row / group_) + head * size;
+void PagedAttention::finish(const Task& task, const Partial& total, const Buffer& output,
+                            int first_column) const {
+  const int size = cache_.head_dim, heads = task.queries.size();
+  for (int row = 0; row < task.rows(); ++row) {
+    const int head = task.queries.begin + row % heads;
+    float* to = output.row(task.first_row + row / heads) + first_column + head * size;
     const float* from = total.values.data + row * total.values.stride;
     const float factor = 1 / total.sums[row];
     for (int d = 0; d < size; ++d) to[d] = from[d] * factor;

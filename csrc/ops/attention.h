@@ -15,7 +15,7 @@ namespace tierline {
 // difference whether one thread takes them all or several share them.
 class PagedAttention {
  public:
-  PagedAttention(const Kernels& kernels, const KvCache& cache, int query_heads, int threads);
+  PagedAttention(const Kernels& kernels, const Program& program, const KvCache& cache, int threads);
 
   // Lays out the pass's work, which all layers share. Called outside the pool.
   void prepare(const Pass& pass);
@@ -25,9 +25,11 @@ class PagedAttention {
   // Consecutive tokens of one request, all in the same piece, and one of their KV heads.
   struct Task {
     int first_row, token_count, position, kv_head;
+    Range queries;  // this rank's query heads that read it
     const int32_t* blocks;
     int first_partial;  // where its pieces' results go, when pieces are shared out
 
+    int rows() const { return token_count * queries.size(); }
     int piece_count() const { return position / kPieceTokens + 1; }
   };
   struct SharedPiece {
@@ -45,11 +47,12 @@ class PagedAttention {
   Partial shared_partial(const Task& task, int piece);
   void attend(const Task& task, int piece, const Attention& op, const Buffer& heads,
               Scratch& scratch, const Partial& result) const;
-  void finish(const Task& task, const Partial& total, const Buffer& output) const;
+  void finish(const Task& task, const Partial& total, const Buffer& output, int first_column) const;
 
   const Kernels& kernels_;
+  const Program& program_;
   const KvCache& cache_;
-  const int group_;        // query heads to a KV head
+  const int group_;        // the most query heads to a KV head
   const int task_tokens_;  // the most tokens in a task
   std::vector<Scratch> scratch_;
   std::vector<Task> tasks_;

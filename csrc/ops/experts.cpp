@@ -7,19 +7,20 @@
 
 namespace tierline {
 
-ExpertMixer::ExpertMixer(const Kernels& kernels, const Program& program, int pass_rows,
-                         int chunk_rows)
-    : ExpertMixer(kernels, largest_sizes(program), program.experts_per_token, pass_rows,
+ExpertMixer::ExpertMixer(const Kernels& kernels, const Program& program, Exchanger& exchanger,
+                         int pass_rows, int chunk_rows)
+    : ExpertMixer(kernels, exchanger, largest_sizes(program), program.experts_per_token, pass_rows,
                   std::min(chunk_rows, pass_rows)) {}
 
-ExpertMixer::ExpertMixer(const Kernels& kernels, Sizes sizes, int per_token, int pass_rows,
-                         int chunk_rows)
+ExpertMixer::ExpertMixer(const Kernels& kernels, Exchanger& exchanger, Sizes sizes, int per_token,
+                         int pass_rows, int chunk_rows)
     : kernels_(kernels),
+      exchanger_(exchanger),
       per_token_(per_token),
       chunk_rows_(chunk_rows),
       choices_(pass_rows * per_token),
       slot_rows_(chunk_rows * per_token),
-      next_slot_(sizes.experts),
+      end_slots_(sizes.experts),
       inner_(chunk_rows * per_token, sizes.inner),
       results_(chunk_rows * per_token, sizes.hidden) {
   batches_.reserve(sizes.experts);
@@ -28,10 +29,11 @@ ExpertMixer::ExpertMixer(const Kernels& kernels, Sizes sizes, int per_token, int
 ExpertMixer::Sizes ExpertMixer::largest_sizes(const Program& program) {
   Sizes sizes;
   for (const Operation& op : program.body) {
-    if (const auto* experts = std::get_if<Experts>(&op)) {
-      sizes.experts = std::max(sizes.experts, static_cast<int>(experts->down.size()));
+    if (const auto* route = std::get_if<Route>(&op)) {
+      sizes.experts = std::max(sizes.experts, program.buffer_widths[route->input]);
+    } else if (const auto* experts = std::get_if<Experts>(&op)) {
       sizes.inner = std::max(sizes.inner, experts->down.front().inputs);
-      sizes.hidden = std::max(sizes.hidden, experts->down.front().outputs);
+      sizes.hidden = std::max(sizes.hidden, program.buffer_widths[experts->output]);
     }
   }
   return sizes;
@@ -55,30 +57,40 @@ void ExpertMixer::route(Worker& worker, const Route& op, const Buffer& logits, i
 }
 
 void ExpertMixer::run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output,
-                      int rows) {
+                      int rows, Range own) {
+  const ExpertShard& shard = op.shard;
+  const Exchanger::FindRows slots_of = [this](Range experts, std::vector<int>& slots) {
+    const int first = experts.begin > 0 ? end_slots_[experts.begin - 1] : 0;
+    for (int slot = first; slot < end_slots_[experts.end - 1]; ++slot) slots.push_back(slot);
+  };
   for (int first = 0; first < rows; first += chunk_rows_) {
-    const int count = std::min(chunk_rows_, rows - first);
-    worker.share(1, [&](int) { group_by_expert(first, first + count); });
-    multiply(worker, op.gate_up, Epilogue::kGate, input.rows(), slot_rows_.data(), inner_.rows());
-    multiply(worker, op.down, Epilogue::kStore, inner_.rows(), nullptr, results_.rows());
-    worker.share_rows(count, [&](int row) {
-      combine(first + row, op.scale, output.row(first + row), output.width());
+    const int end = std::min(first + chunk_rows_, rows);
+    worker.alone([&] { group_by_expert(op, first, end); });
+    multiply(worker, op.gate_up, Epilogue::kGate, input.rows(), slot_rows_.data(),
+             inner_.rows(shard.first_inner));
+    exchanger_.run(worker, shard.inner_routes, inner_, inner_, slots_of);
+    multiply(worker, op.down, Epilogue::kStore, inner_.rows(), nullptr,
+             results_.rows(shard.first_output));
+    exchanger_.run(worker, shard.output_routes, results_, results_, slots_of);
+    const Range added{std::max(first, own.begin), std::min(end, own.end)};
+    worker.share_rows(std::max(0, added.size()), [&](int row) {
+      combine(added.begin + row, op.scale, output.row(added.begin + row), shard.columns);
     });
   }
 }
 
-void ExpertMixer::group_by_expert(int first_row, int end_row) {
+void ExpertMixer::group_by_expert(const Experts& op, int first_row, int end_row) {
   const int begin = first_row * per_token_, end = end_row * per_token_;
-  std::ranges::fill(next_slot_, 0);
-  for (int i = begin; i < end; ++i) ++next_slot_[choices_[i].expert];
+  std::ranges::fill(end_slots_, 0);
+  for (int i = begin; i < end; ++i) ++end_slots_[choices_[i].expert];
   batches_.clear();
-  for (int expert = 0, slot = 0; expert < std::ssize(next_slot_); ++expert) {
-    const int count = std::exchange(next_slot_[expert], slot);
-    if (count > 0) batches_.push_back({expert, slot, count});
+  for (int expert = 0, slot = 0; expert < std::ssize(end_slots_); ++expert) {
+    const int count = std::exchange(end_slots_[expert], slot), own = expert - op.shard.first_expert;
+    if (count > 0 && own >= 0 && own < std::ssize(op.down)) batches_.push_back({own, slot, count});
     slot += count;
   }
   for (int i = begin; i < end; ++i) {
-    choices_[i].slot = next_slot_[choices_[i].expert]++;
+    choices_[i].slot = end_slots_[choices_[i].expert]++;
     slot_rows_[choices_[i].slot] = i / per_token_;
   }
 }
@@ -95,16 +107,16 @@ void ExpertMixer::multiply(Worker& worker, const std::vector<Matrix>& weights, E
   });
 }
 
-void ExpertMixer::combine(int row, float scale, float* output, int width) const {
+void ExpertMixer::combine(int row, float scale, float* output, Range columns) const {
   const Choice* chosen = choices_.data() + row * per_token_;
   float* sum = results_.row(chosen[0].slot);
-  for (int i = 0; i < width; ++i) sum[i] *= chosen[0].weight;
+  for (int i = columns.begin; i < columns.end; ++i) sum[i] *= chosen[0].weight;
   for (const Choice& choice : std::span(chosen + 1, per_token_ - 1)) {
     const float* result = results_.row(choice.slot);
     const float weight = choice.weight;
-    for (int i = 0; i < width; ++i) sum[i] += result[i] * weight;
+    for (int i = columns.begin; i < columns.end; ++i) sum[i] += result[i] * weight;
   }
-  for (int i = 0; i < width; ++i) output[i] += sum[i] * scale;
+  for (int i = columns.begin; i < columns.end; ++i) output[i] += sum[i] * scale;
 }
 
 }  // namespace tierline

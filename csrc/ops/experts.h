@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "ops/exchange.h"
 #include "program.h"
 #include "thread_pool.h"
 
@@ -13,11 +14,14 @@ namespace tierline {
 class ExpertMixer {
  public:
   // At most `chunk_rows` rows go through the experts at once.
-  ExpertMixer(const Kernels& kernels, const Program& program, int pass_rows, int chunk_rows);
+  ExpertMixer(const Kernels& kernels, const Program& program, Exchanger& exchanger, int pass_rows,
+              int chunk_rows);
 
   // Overwrites the logits.
   void route(Worker& worker, const Route& op, const Buffer& logits, int rows);
-  void run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output, int rows);
+  // Reads all `rows` of the input, and adds to the `own` rows of the output.
+  void run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output, int rows,
+           Range own);
 
  private:
   struct Sizes {
@@ -28,24 +32,26 @@ class ExpertMixer {
     float weight;
     int slot;  // its row in inner_ and results_
   };
-  // The slots of one expert.
+  // The slots of one of this rank's experts, which are numbered from 0.
   struct Batch {
     int expert, first_slot, count;
   };
 
-  ExpertMixer(const Kernels& kernels, Sizes sizes, int per_token, int pass_rows, int chunk_rows);
+  ExpertMixer(const Kernels& kernels, Exchanger& exchanger, Sizes sizes, int per_token,
+              int pass_rows, int chunk_rows);
   static Sizes largest_sizes(const Program& program);
-  void group_by_expert(int first_row, int end_row);
+  void group_by_expert(const Experts& op, int first_row, int end_row);
   void multiply(Worker& worker, const std::vector<Matrix>& weights, Epilogue epilogue, Rows input,
                 const int32_t* input_rows, Rows output) const;
-  void combine(int row, float scale, float* output, int width) const;
+  void combine(int row, float scale, float* output, Range columns) const;
 
   const Kernels& kernels_;
+  Exchanger& exchanger_;
   const int per_token_;
   const int chunk_rows_;
   std::vector<Choice> choices_;  // [row][per_token_]
   std::vector<int32_t> slot_rows_;
-  std::vector<int> next_slot_;  // by expert
+  std::vector<int> end_slots_;  // by expert
   std::vector<Batch> batches_;
   Buffer inner_, results_;
 };

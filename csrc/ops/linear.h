@@ -37,14 +37,16 @@ class PanelGroups {
 inline void share_linear(Worker& worker, const Kernels& kernels, const LinearCall& whole) {
   // A band of input rows stays in the second-level cache while the weights stream past it.
   constexpr int kBandBytes = 384 << 10, kFewestBandRows = 8 * kTileRows;
+  if (whole.row_count == 0) return;
   const int band_rows = std::max(kFewestBandRows, kBandBytes / 4 / whole.weight.inputs);
   const int bands = ceil_div(whole.row_count, band_rows);
   const int rows_each = round_up(ceil_div(whole.row_count, bands), kTileRows);
   const PanelGroups groups(whole.weight, whole.epilogue, worker.team_size());
   worker.share(ceil_div(whole.row_count, rows_each) * groups.count(), [&](int item) {
     LinearCall call = whole;
-    call.first_row = item / groups.count() * rows_each;
-    call.row_count = std::min(rows_each, whole.row_count - call.first_row);
+    const int skipped = item / groups.count() * rows_each;
+    call.first_row += skipped;
+    call.row_count = std::min(rows_each, whole.row_count - skipped);
     groups.select(item % groups.count(), call);
     kernels.linear(call);
   });

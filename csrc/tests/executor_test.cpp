@@ -49,7 +49,7 @@ class TinyModel {
             Linear{kGated, kResidual, matrix(kHidden, kInner), {}, Epilogue::kResidual, 1});
         continue;
       }
-      Experts experts{kNormed, kResidual, {}, {}, 0.5f};
+      Experts experts{kNormed, kResidual, {}, {}, 0.5f, {0, 0, 0, {0, kHidden}, {}, {}}};
       for (int expert = 0; expert < kExperts; ++expert) {
         experts.gate_up.push_back(matrix(kGateUp, kHidden));
         experts.down.push_back(matrix(kHidden, kInner));

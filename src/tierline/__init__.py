@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tierline.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tierline.config.retention import KvCacheRetentionConfig as KvCacheRetentionConfig
     from tierline.config.sampling import SamplingParams as SamplingParams
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from tierline.outputs import CompletionOutput as CompletionOutput
     from tierline.outputs import Logprob as Logprob
     from tierline.outputs import RequestOutput as RequestOutput
-
-__version__ = "0.1.0"
 
 # Imported on first use, so that the command line can catch Ctrl-C from its first moment.
 _MODULES = {

@@ -119,6 +119,7 @@ class LLM:
         A prompt that is too long gets a result with `error` set while the others run. If that holds
         for all of them, the error is raised.
         """
+        thread = self._running().thread
         generations = self._start(
             _as_list(prompts), sampling_params, cache_salt, kv_cache_retention_config, False
         )
@@ -131,6 +132,8 @@ class LLM:
         finally:
             for generation in generations:
                 generation.abort()
+        if thread.failure and any(result.error == thread.failure for result in results):
+            raise EngineError(thread.failure)
         return results
 
     def generate_async(

@@ -3,13 +3,32 @@
 import os
 import platform
 import resource
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
 
+from tierline.errors import InputError
+
+BIND_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
 _ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Core:
+    """Gets one compute thread, since two would compete for its multipliers."""
+
+    node: int  # NUMA
+    cpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Processors:
+    cores: tuple[Core, ...]  # that affinity allows
+    quota: int | None  # the cgroup's, rounded down: a thread more gets them all throttled
+    binding: str  # what BIND_VARIABLE says
 
 
 @dataclass(frozen=True)
@@ -63,17 +82,45 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def default_threads(root: Path = _ROOT) -> int:
-    """One for each physical core that affinity allows, within the cgroup quota rounded down.
+def processors(root: Path = _ROOT) -> Processors:
+    cores: dict[tuple[int, str], list[int]] = {}
+    for cpu in sorted(allowed_cpus()):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((int(path.name[4:]) for path in folder.glob("node[0-9]*")), 0)
+        siblings = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        cores.setdefault((node, siblings), []).append(cpu)
+    found = tuple(Core(node, tuple(cpus)) for (node, _), cpus in cores.items())
+    return Processors(
+        found, min(_cpu_quotas(root), default=None), os.environ.get(BIND_VARIABLE, "")
+    )
 
-    A thread beyond the quota gets the whole process throttled, and two threads on one core compete
-    for the same multipliers.
-    """
-    cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in allowed_cpus()
-    }
-    return max(1, min([len(cores), *_cpu_quotas(root)]))
+
+def bind(cpus: Collection[int]) -> None:
+    """Binds the calling thread, and those that it starts from now on."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    if (allowed := allowed_cpus()) != set(cpus):
+        missing = min(set(cpus) - allowed, default=min(cpus))
+        raise InputError(f"this process may not use CPU {missing}; check {BIND_VARIABLE}")
+
+
+@contextmanager
+def bound_to(cpus: Collection[int]) -> Iterator[None]:
+    before = allowed_cpus()
+    try:
+        if cpus:
+            bind(cpus)
+        yield
+    finally:
+        if cpus:
+            bind(before)
+
+
+def visible_gpus() -> int:
+    devices = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return devices
+    return min(devices, sum(name.strip() not in ("", "-1") for name in chosen.split(",")))
 
 
 def _cgroup_memory(root: Path) -> Iterator[Memory]:

@@ -228,10 +228,10 @@ def test_clearing_a_folder_in_use_is_no_error(tierline, make_llm):
     llm = make_llm(kv_cache_config=DISK)
     for _ in range(2):
         assert llm.generate([1] * 40)[0].num_cached_tokens == 0
-        llm._runtime.disk.flush()
+        llm._runtime.ranks.rank.disk.flush()
         assert "Removed 1 blocks" in tierline("cache", "clear", FOLDER).out
         llm.reset_prefix_cache()
-    assert llm._runtime.disk.store.counters.errors == 0
+    assert llm._runtime.ranks.rank.disk.store.counters.errors == 0
 
 
 @pytest.mark.parametrize("command", ["stats", "verify", "clear"])

@@ -11,6 +11,8 @@ APPLIED = """
 model=a/b tokenizer=a/b skip_tokenizer_init=true dtype=float16 revision=v1 tokenizer_revision=v1
 model_kwargs={a:1} load_format=DUMMY generation_config=auto backend=native max_batch_size=3
 max_num_tokens=3 max_seq_len=3 enable_chunked_prefill=false stream_interval=3 print_iter_log=true
+tensor_parallel_size=2 pipeline_parallel_size=2 context_parallel_size=2 pp_partition=[2]
+moe_tensor_parallel_size=1 moe_expert_parallel_size=1
 kv_cache_config: enable_block_reuse=false max_tokens=64 tokens_per_block=64 dtype=FLOAT16
 kv_cache_config: host_cache_size=1GiB disk_cache_size=2GiB disk_cache_path=b
 kv_cache_config: secondary_offload_min_priority=3
@@ -44,14 +46,15 @@ kv_cache_config: kv_cache_event_hash_algo=a fp8_context_mla_kv_len_cap=3
 kv_cache_config: mamba_ssm_stochastic_rounding=true mamba_state_config={a:1}
 kv_cache_config: mamba_ssm_philox_rounds=3 mamba_ssm_cache_dtype=float32
 cuda_graph_config: batch_sizes=[1,2] max_batch_size=3 enable_padding=true mode=encode
+cp_config: tokens_per_block=32 use_nccl_for_alltoall=false fifo_version=2 cp_anchor_size=3
+cp_config: block_size=3
 moe_config: backend=CUTLASS disable_finalize_fusion=true use_low_precision_moe_combine=true
 scheduler_config: use_python_scheduler=true dynamic_batch_config={a:1}
 """
 REFUSED = """
 tokenizer_mode=slow custom_tokenizer=a checkpoint_format=mistral checkpoint_loader=a backend=pytorch
-load_format=vision_only load_format=gms max_beam_width=2 tensor_parallel_size=2
-pipeline_parallel_size=2 context_parallel_size=2 moe_tensor_parallel_size=2 pp_partition=[1,1]
-moe_expert_parallel_size=2 moe_cluster_parallel_size=2 cp_config={a:1} enable_attention_dp=true
+load_format=vision_only load_format=gms max_beam_width=2
+moe_cluster_parallel_size=2 enable_attention_dp=true
 attention_dp_config={a:1} enable_lm_head_tp_in_adp=true orchestrator_type=ray dwdp_config={a:1}
 ray_worker_extension_cls=a ray_placement_config={a:1} ray_worker_nsight_options={a:1}
 reorder_policy_config={a:1} kv_connector_config={a:1} cache_transceiver_config={a:1}
@@ -65,6 +68,7 @@ mm_encoder_only=true encode_only=true
 kv_cache_config: dtype=fp8 dtype=nvfp4
 kv_cache_config: max_attention_window=[64] event_buffer_max_size=3 kv_events_config={a:1}
 moe_config: load_balancer=a
+cp_config: cp_type=RING cp_type=HELIX
 scheduler_config: capacity_scheduler_policy=STATIC_BATCH context_chunking_policy=EQUAL_PROGRESS
 scheduler_config: waiting_queue_policy=priority
 """

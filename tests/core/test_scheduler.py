@@ -61,3 +61,14 @@ def test_a_step_looks_no_further_into_the_queue_than_the_batch():
     scheduler = scheduler_with([[1] * 9] * 1000)
     scheduler.schedule()
     assert [request.id for request in scheduler.waiting.values() if request.keys] == [*range(1, 8)]
+
+
+def test_requests_are_spread_over_the_plans_of_a_pipeline():
+    scheduler = scheduler_with([[i] * 3 for i in range(5)], outputs=9, plans_in_flight=2)
+    flights, seen = [scheduler.schedule()], []
+    for _ in range(4):
+        flights.append(scheduler.schedule())
+        plan = flights.pop(0)
+        seen.append([span.request_id for span in plan.spans])
+        scheduler.commit(plan, dict.fromkeys(seen[-1], 0))
+    assert seen == [[0, 1, 2], [3, 4]] * 2

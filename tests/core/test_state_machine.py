@@ -29,6 +29,7 @@ POLICIES = st.builds(
     chunk_prompts=st.booleans(),
     wait_for_prefixes=st.booleans(),
     reserve_outputs=st.booleans(),
+    plans_in_flight=st.integers(1, 3),
 )
 CLAIMS = st.builds(Claim, st.sampled_from([0, 35, 90]), st.sampled_from([None, 0, 50]))
 RETENTIONS = st.none() | st.builds(

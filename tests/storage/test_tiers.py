@@ -39,7 +39,7 @@ def test_a_hit_gives_the_bits_of_a_cold_run(make_llm, tmp_path, path, kind, tier
     cold = list(recorder.rows)
     llm.generate(prompt_of(120, 1), GREEDY)
     if tier == "disk":
-        llm._runtime.disk.flush()
+        llm._runtime.ranks.rank.disk.flush()
     if tier == "restart":
         llm.shutdown()
         llm = make_llm(model, kv_cache_config=cache, num_threads=3, kernel_target="scalar")
@@ -116,7 +116,7 @@ def test_a_setting_that_changes_the_bytes_misses(session, change):
 
 def test_another_numerics_version_misses(session, monkeypatch):
     session(PROMPT)
-    monkeypatch.setattr("tierline.runtime.assembly.NUMERICS_VERSION", 99)
+    monkeypatch.setattr("tierline.backends.native.backend.NUMERICS_VERSION", 99)
     assert session(PROMPT).cached == [0]
 
 
@@ -230,7 +230,7 @@ def test_a_stalled_disk_stalls_no_step(session, make_llm, path, stall, monkeypat
     monkeypatch.setattr(write_queue, "SPILL_BYTES", spill_blocks * BLOCK_BYTES)
     release = stall("write")
     llm = make_llm(kv_cache_config={**first_tier(256), **disk_tier(path)})
-    prompts, store = [prompt_of(250, seed) for seed in range(5)], llm._runtime.disk.store
+    prompts, store = [prompt_of(250, seed) for seed in range(5)], llm._runtime.ranks.rank.disk.store
     first = llm.generate(prompts, GREEDY)
     if spill_blocks == 100:
         replayed = llm.generate(prompts, GREEDY)

@@ -15,7 +15,7 @@ with LLM(model, load_format="dummy", num_threads=1) as llm:
 
 cache = {"cpu_kvcache_space_bytes": 256 * TOKEN_BYTES, **disk_tier(path, size)}
 with LLM(model, load_format="dummy", num_threads=1, kv_cache_config=cache) as llm:
-    store = llm._runtime.disk.store
+    store = llm._runtime.ranks.rank.disk.store
     print("ready", flush=True)
     for number in random.Random(seed).choices(range(20), k=int(rounds)):
         assert llm.generate(prompts[number], params)[0].outputs == expected[number].outputs

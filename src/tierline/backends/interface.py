@@ -1,13 +1,12 @@
 """What the engine asks of a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierline.core.plan import Plan
-from tierline.storage.memory import BlockMemory
 
 # Before a draw, the penalty divides the token's logit if that is positive and multiplies it if not,
 # and then the bias is added.
@@ -38,13 +37,16 @@ class StepCancelled(Exception):
     """The backend was cancelled, and runs no more steps."""
 
 
+Pending = Callable[[], list[Outcome]]  # waits for a step, and gives an outcome for each draw
+
+
 class Backend(Protocol):
-    """Runs a Program, and owns the memory of the first tier and the host tier."""
+    """Runs Plans in the order in which they are started."""
 
-    @property
-    def memory(self) -> BlockMemory: ...
-
-    def run(self, plan: Plan, draws: Sequence[Draw]) -> list[Outcome]: ...
+    def start(
+        self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
+    ) -> Pending:
+        """`logits`, if given, is a flat array that receives a copy of each draw's."""
 
     def cancel(self) -> None:
-        """Ends the running step soon. May be called from any thread."""
+        """Ends the wait for a step soon. May be called from any thread."""

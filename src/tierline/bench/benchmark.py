@@ -25,6 +25,7 @@ from tierline.progress import progress_bar
 from tierline.runtime.assembly import Runtime
 from tierline.runtime.model import Model
 from tierline.runtime.reuse import PRIVATE
+from tierline.runtime.world import check_world
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +76,11 @@ def _finish(benchmark: Benchmark, run: Run) -> None:
         raise
     finally:
         with _signals_ignored():
+            run.partial |= run.runtime.thread.failure is not None
             run.runtime.close(hurry=True)
             _publish(benchmark, run, log)
+    if failure := run.runtime.thread.failure:
+        raise EngineError(failure)
     if run.failures:
         index, error = min(run.failures.items())
         raise EngineError(
@@ -88,6 +92,7 @@ def _finish(benchmark: Benchmark, run: Run) -> None:
 def _start(benchmark: Benchmark) -> Run:
     """Checks all that can be checked before it loads the weights."""
     b, settings = benchmark, benchmark.config.settings
+    check_world(settings)
     if b.duration and b.concurrency <= 0:
         raise InputError("--duration needs --concurrency, or else every request starts at once")
     check_outputs(
@@ -115,7 +120,7 @@ def _start(benchmark: Benchmark) -> Run:
     samples = _samples(b, model)
     logger.info("Workload:\n%s", format_dataset(reports.dataset_details(samples, b.dataset)))
     runtime = Runtime(b.config, model, max(sample.length for sample in samples))
-    not_applied |= b.config.not_applied()
+    not_applied |= runtime.not_applied
     names = b.command, b.model_name, b.model_path
     return Run(*names, b.dataset, samples, load, b.warmup, runtime, not_applied)
 

@@ -83,7 +83,9 @@ def _performance(run: Run) -> dict[str, Any]:
         "system_output_throughput_tok_s": ratio(outputs * _PER_SECOND, wall),
         "system_total_throughput_tok_s": ratio((inputs + outputs) * _PER_SECOND, wall),
         "output_throughput_per_user_tok_s": per_user["average"],
-        "output_throughput_per_gpu_tok_s": ratio(outputs * _PER_SECOND, wall),
+        "output_throughput_per_gpu_tok_s": ratio(
+            outputs * _PER_SECOND / run.runtime.layout.size, wall
+        ),
         "request_latency_percentiles_ms": latencies,
         "batch_full_output_throughput_tok_s": metrics.batch_full_throughput(done, batch_size),
     }
@@ -101,6 +103,24 @@ def _streaming(done: Sequence[Measurement]) -> dict[str, Any]:
         "ttft_percentiles": first,
         "gen_tps_percentiles": speed,
     }
+
+
+def _ranks(runtime: Runtime) -> list[dict[str, Any]]:
+    each = zip(runtime.surveys, runtime.placements, runtime.ranks.statuses(), strict=True)
+    return [
+        {
+            "rank": rank,
+            "host": survey.host,
+            "layers": runtime.layout.stage_layers[runtime.layout.place(rank).stage],
+            "kernel_target": survey.kernel_target,
+            "threads": placement.threads,
+            "cpus": list(placement.cpus) or None,
+            "weight_bytes": survey.weight_bytes,
+            "block_bytes": survey.block_bytes,
+            "peak_bytes": status.peak_bytes,
+        }
+        for rank, (survey, placement, status) in enumerate(each)
+    ]
 
 
 def _machine() -> dict[str, Any]:
@@ -125,7 +145,7 @@ def _differing_defaults(run: Run) -> dict[str, Any]:
 
 
 def build_report(run: Run) -> dict[str, Any]:
-    runtime, done = run.runtime, run.measurements
+    runtime, done, ranks = run.runtime, run.measurements, _ranks(run.runtime)
     settings = runtime.config.settings
     return {
         "schema_version": SCHEMA_VERSION,
@@ -146,7 +166,9 @@ def build_report(run: Run) -> dict[str, Any]:
             "tp_size": settings.tensor_parallel_size,
             "pp_size": settings.pipeline_parallel_size,
             "ep_size": settings.moe_expert_parallel_size,
-            "world_size": 1,
+            "cp_size": settings.context_parallel_size,
+            "world_size": settings.world_size,
+            "gpus_per_node": settings.gpus_per_node,
             "max_batch_size": settings.max_batch_size,
             "max_num_tokens": settings.max_num_tokens,
             "scheduling_policy": settings.scheduler_config.capacity_scheduler_policy,
@@ -172,7 +194,11 @@ def build_report(run: Run) -> dict[str, Any]:
         "kv_cache": kv_cache_report(
             runtime, [run.samples[m.index] for m in done], run.scratch_tier
         ),
-        "memory": {"weight_bytes": runtime.weight_bytes, "peak_bytes": machine.peak_memory()},
+        "memory": {
+            "weight_bytes": runtime.weight_bytes,
+            "peak_bytes": max(r["peak_bytes"] for r in ranks),
+        },
+        "ranks": ranks,
         "benchmark": {
             "command": run.command,
             "concurrency": run.load.concurrency,

@@ -69,6 +69,8 @@ def _world(world: Values) -> list[str]:
         "TP Size": world["tp_size"],
         "PP Size": world["pp_size"],
         "EP Size": world["ep_size"],
+        "CP Size": world["cp_size"],
+        "World Size": world["world_size"],
         "Max Runtime Batch Size": world["max_batch_size"],
         "Max Runtime Tokens": world["max_num_tokens"],
         "Scheduling Policy": world["scheduling_policy"],
@@ -158,6 +160,15 @@ def _kv_cache(report: Values) -> list[str]:
     return _section("KV CACHE AND MEMORY", _rows(rows))
 
 
+def _ranks(ranks: list[Values]) -> list[str]:
+    lines = [
+        f"Rank {r['rank']}: {r['host']}, {r['layers']} layers, {r['threads']} threads, weights"
+        f" {format_size(r['weight_bytes'])}, peak {format_size(r['peak_bytes'])}"
+        for r in ranks
+    ]
+    return _section("RANKS", lines) if len(ranks) > 1 else []
+
+
 def _notes(report: Values) -> list[str]:
     lines = [
         f"Default differs: {name} is {json.dumps(pair['tierline'])}"
@@ -187,6 +198,7 @@ def format_report(report: Values) -> str:
         *_performance(report["performance"], report.get("streaming_metrics")),
         *_dataset(report["dataset"]),
         *_kv_cache(report),
+        *_ranks(report["ranks"]),
         *_notes(report),
     ]
     return printable("\n".join(lines))

@@ -9,7 +9,9 @@ from tierline.config.resolve import DISK_BYTES, OFFLOAD_PRIORITY
 from tierline.core.counters import Counters
 from tierline.core.keys import extend_keys
 from tierline.runtime.assembly import Runtime
-from tierline.storage.disk import DiskCounters, blocks_within
+from tierline.runtime.disk_tier import folder_at
+from tierline.runtime.world import ranks_by_host
+from tierline.storage.disk import DiskCounters
 
 
 class TierState(NamedTuple):
@@ -23,16 +25,18 @@ class TierState(NamedTuple):
 
     @classmethod
     def of(cls, runtime: Runtime) -> "TierState":
-        cache, store = runtime.engine.scheduler.cache, runtime.disk and runtime.disk.store
-        disk = replace(store.counters) if store else DiskCounters()
-        used = cache.pool.used, len(cache.host), store.totals.blocks if store else 0
+        cache, statuses = runtime.engine.scheduler.cache, runtime.ranks.statuses()
+        disk = DiskCounters(*map(sum, zip(*(vars(s.disk).values() for s in statuses), strict=True)))
+        sharers = ranks_by_host(runtime.surveys)[0]
+        files = max(statuses[rank].folder_blocks for rank in sharers)
+        used = cache.pool.used, len(cache.host), min(files // len(sharers), runtime.disk_blocks)
         return cls(replace(cache.counters), disk, *used)
 
 
 def tier_figures(runtime: Runtime, state: TierState) -> dict[str, dict[str, Any]]:
     """A tier that is off has no blocks."""
     size, counters, disk = runtime.budget.block_bytes, state.counters, state.disk
-    disk_budget = runtime.disk.store.budget if runtime.disk else 0
+    whole = sum(survey.block_bytes for survey in runtime.surveys)
 
     def tier(blocks: int, used: int, hits: int, evictions: int, read: int, written: int) -> Any:
         return {
@@ -47,7 +51,7 @@ def tier_figures(runtime: Runtime, state: TierState) -> dict[str, dict[str, Any]
             "bytes_written": written,
         }
 
-    offloaded, restored = counters.offloaded * size, counters.restored * size
+    offloaded, restored = counters.offloaded * whole, counters.restored * whole
     return {
         "primary": tier(
             runtime.budget.blocks,
@@ -66,7 +70,7 @@ def tier_figures(runtime: Runtime, state: TierState) -> dict[str, dict[str, Any]
             written=offloaded,
         ),
         "disk": tier(
-            blocks_within(disk_budget, size),
+            runtime.disk_blocks,
             state.disk_blocks,
             counters.disk_hit_tokens,
             disk.evictions,
@@ -113,7 +117,9 @@ def _why_no_hits(name: str, runtime: Runtime, state: TierState, repeated: int) -
 
 def kv_cache_report(runtime: Runtime, started: Sequence[Sample], scratch: bool) -> dict[str, Any]:
     """`scratch` says that the disk tier was an empty folder made for this run."""
-    state, budget, disk = TierState.of(runtime), runtime.budget, runtime.disk
+    state, budget, statuses = TierState.of(runtime), runtime.budget, runtime.ranks.statuses()
+    path = runtime.disk_blocks and runtime.config.settings.kv_cache_config.disk_cache_path
+    at_start = min(status.blocks_at_start for status in statuses)
     tiers, repeated = tier_figures(runtime, state), _repeated_tokens(started, budget.block_tokens)
     for name, tier in tiers.items():
         unused = tier["blocks"] and not tier["hit_tokens"]
@@ -124,15 +130,15 @@ def kv_cache_report(runtime: Runtime, started: Sequence[Sample], scratch: bool) 
     }
     tiers["host"]["limited_by"] = runtime.host_budget and runtime.host_budget.limit
     tiers["disk"] |= {
-        "path": disk and str(disk.store.folder.path),
+        "path": str(folder_at(path).path) if path else None,
         "scratch": scratch,
-        "started": disk and ("warm" if disk.blocks_at_start else "empty"),
-        "blocks_at_start": disk.blocks_at_start if disk else 0,
+        "started": ("warm" if at_start else "empty") if path else None,
+        "blocks_at_start": at_start,
     }
-    if disk and tiers["disk"]["no_hit_reason"]:
-        if disk.blocks_at_start:
-            before = f"no prompt used the {disk.blocks_at_start} blocks that it started with"
-        elif disk.others_at_start:
+    if tiers["disk"]["no_hit_reason"]:
+        if at_start:
+            before = f"no prompt used the {at_start} blocks that it started with"
+        elif statuses[0].others_at_start:
             before = "it started with blocks of other weights or settings only"
         else:
             before = "it started empty"

@@ -6,6 +6,7 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
+from tierline.cluster.signals import EchoFilter
 from tierline.errors import InputError, TierlineError
 from tierline.logs import printable
 
@@ -14,8 +15,12 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM, which is how Slurm and Kubernetes end a job, is handled like Ctrl-C."""
 
 
-def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Terminated
+_echoes = EchoFilter()
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    if _echoes.is_new(number):
+        raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
 def _fail(message: str, status: int) -> int:
@@ -49,7 +54,9 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _interrupt)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:

@@ -38,6 +38,8 @@ SETTING_FLAGS = {
     "--custom_tokenizer": "custom_tokenizer",
     "--tp": "tensor_parallel_size",
     "--pp": "pipeline_parallel_size",
+    "--cp": "context_parallel_size",
+    "--gpus_per_node": "gpus_per_node",
     "--ep": "moe_expert_parallel_size",
     "--cluster_size": "moe_cluster_parallel_size",
 }

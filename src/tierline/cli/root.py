@@ -1,12 +1,10 @@
+import importlib
+
 import click
 
-from tierline import __version__
-from tierline.cli.bench import bench
-from tierline.cli.cache import cache
-from tierline.cli.config import config
-from tierline.cli.generate import generate
-from tierline.cli.options import Group
+from tierline.version import __version__
 
+_COMMANDS = ["bench", "cache", "config", "deploy", "generate", "launch"]
 _CONTEXT = {
     "token_normalize_func": lambda token: token.replace("_", "-"),
     "help_option_names": ["-h", "--help"],
@@ -15,7 +13,20 @@ _CONTEXT = {
 }
 
 
-@click.group(cls=Group, commands=[bench, cache, config, generate], context_settings=_CONTEXT)
+class _Root(click.Group):
+    """Imports only the command that runs. `launch` runs once for each rank, and should be small."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = vars(importlib.import_module(f"tierline.cli.{cmd_name}"))[cmd_name]
+        return command
+
+
+@click.group(cls=_Root, context_settings=_CONTEXT)
 @click.version_option(__version__, prog_name="tierline")
 def root() -> None:
     """Run and benchmark language models. Flags take hyphens or underscores."""

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from tierline.config.fields import Block, not_applied, refused
 from tierline.config.sizes import Size
 
@@ -12,9 +14,11 @@ RUNTIME = "it tunes TensorRT-LLM's own runtime"
 STATISTICS = "statistics come from the benchmark's --iteration_log and --request_json"
 NO_MAMBA = "it tunes state-space layers, which no supported model has"
 NO_ENCODER = "it tunes encoders, which no supported model has"
+ONLY_ULYSSES = "it tunes another kind of context parallelism than Ulysses"
 WHOLE_BLOCKS = "prefixes are reused in whole blocks"
 
-ONE_RANK = "Tierline runs a model on one rank"
+NO_DATA_PARALLEL = "data-parallel attention is not supported (see context_parallel_size)"
+NO_CLUSTERS = "experts are spread by moe_expert_parallel_size and moe_tensor_parallel_size alone"
 NO_LORA = "LoRA is not supported (merge the adapter into the checkpoint)"
 NO_SPECULATION = "speculative decoding is not supported"
 NO_BEAMS = "beam search is not supported (n draws several samples)"
@@ -78,13 +82,25 @@ class ForeignMoeFields(Block):
     disable_finalize_fusion: bool = not_applied(False, GPU_KERNELS)
     use_low_precision_moe_combine: bool = not_applied(False, GPU_KERNELS)
 
-    load_balancer: Any = refused(ONE_RANK)
+    load_balancer: Any = refused("experts stay on the ranks that loaded them")
+
+
+class CpConfig(Block):
+    tokens_per_block: int | None = not_applied(None, ONLY_ULYSSES)
+    use_nccl_for_alltoall: bool = not_applied(True, ONLY_ULYSSES)
+    fifo_version: int | None = not_applied(None, ONLY_ULYSSES)
+    cp_anchor_size: int | None = not_applied(None, ONLY_ULYSSES)
+    block_size: int | None = not_applied(None, ONLY_ULYSSES)
+
+    cp_type: str = refused("context parallelism is always Ulysses", "ULYSSES")
 
 
 class ForeignFields(Block):
     trust_remote_code: bool = not_applied(False, "a checkpoint's own code is never run")
     max_input_len: int | None = not_applied(None, "max_seq_len alone limits a prompt", gt=0)
-    gpus_per_node: int | None = not_applied(None, "the native backend uses no GPU", gt=0)
+    gpus_per_node: int | None = not_applied(
+        None, "the native backend uses no GPU, and only reports it", gt=0
+    )
     allreduce_strategy: str = not_applied("AUTO", GPU_KERNELS)
     disable_overlap_scheduler: bool = not_applied(False, RUNTIME)
     batch_wait_timeout_ms: float = not_applied(0, RUNTIME, ge=0)
@@ -136,18 +152,12 @@ class ForeignFields(Block):
     quantization: Any = refused(NO_QUANTIZATION)
     force_dynamic_quantization: bool = refused(NO_QUANTIZATION, False)
     max_beam_width: int = refused(NO_BEAMS, 1)
-    tensor_parallel_size: int = refused(ONE_RANK, 1)
-    pipeline_parallel_size: int = refused(ONE_RANK, 1)
-    context_parallel_size: int = refused(ONE_RANK, 1)
-    moe_tensor_parallel_size: int | None = refused(ONE_RANK, 1, -1)
-    moe_expert_parallel_size: int | None = refused(ONE_RANK, 1, -1)
-    moe_cluster_parallel_size: int | None = refused(ONE_RANK, 1, -1)
-    pp_partition: Any = refused(ONE_RANK)
-    cp_config: Any = refused(ONE_RANK)
-    enable_attention_dp: bool = refused(ONE_RANK, False)
-    attention_dp_config: Any = refused(ONE_RANK)
-    enable_lm_head_tp_in_adp: bool = refused(ONE_RANK, False)
-    dwdp_config: Any = refused(ONE_RANK)
+    cp_config: CpConfig | None = Field(default_factory=CpConfig)
+    moe_cluster_parallel_size: int | None = refused(NO_CLUSTERS, 1, -1)
+    enable_attention_dp: bool = refused(NO_DATA_PARALLEL, False)
+    attention_dp_config: Any = refused(NO_DATA_PARALLEL)
+    enable_lm_head_tp_in_adp: bool = refused(NO_DATA_PARALLEL, False)
+    dwdp_config: Any = refused(NO_DATA_PARALLEL)
     orchestrator_type: Any = refused(NO_RAY)
     ray_worker_extension_cls: Any = refused(NO_RAY)
     ray_placement_config: Any = refused(NO_RAY)

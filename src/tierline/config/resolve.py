@@ -1,6 +1,7 @@
 """Merges settings from every source, and remembers where each value came from."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ HOST_BYTES = "kv_cache_config.host_cache_size"
 DISK_PATH = "kv_cache_config.disk_cache_path"
 DISK_BYTES = "kv_cache_config.disk_cache_size"
 OFFLOAD_PRIORITY = "kv_cache_config.secondary_offload_min_priority"
+_EXPERT_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 
 
 def _fields(block: type[Block], prefix: str = "") -> Iterator[tuple[str, FieldInfo, bool]]:
@@ -142,13 +144,18 @@ class Configuration:
         values["env_overrides"] = values["env_overrides"] and dict.fromkeys(values["env_overrides"])
         return values
 
-    def not_applied(self) -> dict[str, str]:
+    def not_applied(self, has_experts: bool = True) -> dict[str, str]:
         """The given settings that have no effect, each with the reason."""
         reasons = {
             name: str(FIELDS[name].description)
-            for name in self.origins
-            if name in FIELDS and support_of(FIELDS[name]) is Support.NOT_APPLIED
+            for name, origin in self.origins.items()
+            if name in FIELDS
+            and support_of(FIELDS[name]) is Support.NOT_APPLIED
+            and not origin.startswith(DEFAULT)
         }
+        for name in () if has_experts else _EXPERT_SIZES:
+            if (self.value(name) or 1) > 1:
+                reasons[name] = "the model has no experts"
         cache = self.settings.kv_cache_config
         if cache.disk_cache_path and not cache.disk_cache_size:
             reasons[DISK_PATH] = f"{DISK_BYTES} is 0"
@@ -192,10 +199,30 @@ def resolve(assignments: Iterable[Assignment]) -> Configuration:
         name = next((name for name in FIELDS if path.startswith(name + ".")), path[:-1])
         origin = next(at for given, at in origins.items() if f"{given}.".startswith(name + "."))
         raise InputError(f"{origin}: {name} {explain(error)}") from None
+    _check_together(config)
+    return config
+
+
+def _check_together(config: Configuration) -> None:
+    settings, origins = config.settings, config.origins
     for given, needed, example in (
         (DISK_PATH, DISK_BYTES, "10GiB"),
         (DISK_BYTES, DISK_PATH, "~/.cache/tierline"),
     ):
         if config.value(given) and config.value(needed) is None:
             raise InputError(f"{origins[given]}: {given} needs {needed} too, such as {example}")
-    return config
+    stages = settings.pipeline_parallel_size
+    if settings.pp_partition and len(settings.pp_partition) != stages:
+        raise InputError(
+            f"{origins['pp_partition']}: pp_partition has {len(settings.pp_partition)} stages, but"
+            f" pipeline_parallel_size is {stages}"
+        )
+    stage = settings.tensor_parallel_size * settings.context_parallel_size
+    sizes = {name: config.value(name) for name in _EXPERT_SIZES if config.value(name)}
+    product = math.prod(sizes.values())
+    if stage % product or (len(sizes) == 2 and product != stage):
+        terms = " x ".join(f"{name} {size}" for name, size in sizes.items())
+        raise InputError(
+            f"{origins[next(iter(sizes))]}: {terms} should {'divide' if len(sizes) == 1 else 'be'}"
+            f" tp x cp = {stage}, since experts use the same ranks; try --tp {product}"
+        )

@@ -20,6 +20,7 @@ from tierline.errors import InputError, shown
 CACHE_SPACE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
 DEFAULT_CACHE_BYTES = 4 * GIB
 _MAX_COUNT = 1 << 30
+_MAX_RANKS = 4096
 _DTYPE_NAMES = {
     "half": "float16",
     "fp16": "float16",
@@ -151,12 +152,32 @@ class Settings(ForeignFields):
     backend: Literal["auto", "native"] = setting("auto", "What computes the model.")
     num_threads: int | None = setting(
         None,
-        "Compute threads. Defaults to the physical cores that affinity and the cgroup quota allow.",
+        "Compute threads of each rank. Defaults to its share of the physical cores that affinity"
+        " and the cgroup quota allow.",
         gt=0,
         le=1024,
     )
     kernel_target: Literal["auto", "avx512", "avx2", "neon", "scalar"] = setting(
         "auto", "The instruction set. auto takes the fastest; all give the same results."
+    )
+
+    tensor_parallel_size: int = setting(
+        1, "Ranks that split each layer's weights.", gt=0, le=_MAX_RANKS
+    )
+    pipeline_parallel_size: int = setting(
+        1, "Stages, each with a run of layers.", gt=0, le=_MAX_RANKS
+    )
+    context_parallel_size: int = setting(
+        1, "Ranks that split the tokens of a step, and the heads in attention.", gt=0, le=_MAX_RANKS
+    )
+    moe_expert_parallel_size: int | None = setting(
+        None, "Groups into which a stage's tp x cp ranks divide the experts.", gt=0
+    )
+    moe_tensor_parallel_size: int | None = setting(
+        None, "Ranks that split each expert. Defaults to the rest of tp x cp.", gt=0
+    )
+    pp_partition: list[PositiveInt] | None = setting(
+        None, "The layers in each stage. By default the last has fewer, since it has the output."
     )
 
     max_batch_size: int = setting(256, "The most requests that run at once.", gt=0, le=_MAX_COUNT)
@@ -179,6 +200,20 @@ class Settings(ForeignFields):
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
     _accept_paths = field_validator("model", "tokenizer", "download_dir", mode="before")(_path_text)
+
+    @field_validator("moe_expert_parallel_size", "moe_tensor_parallel_size", mode="before")
+    @classmethod
+    def _accept_unset(cls, value: Any) -> Any:
+        return None if value in (-1, "-1") else value
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+
+    @property
+    def expert_ranks(self) -> int:
+        stage = self.tensor_parallel_size * self.context_parallel_size
+        return self.moe_expert_parallel_size or stage // (self.moe_tensor_parallel_size or stage)
 
 
 # Other names for settings: vLLM's, and older ones of TensorRT-LLM.

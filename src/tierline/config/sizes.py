@@ -10,9 +10,7 @@ GIB = 1 << 30
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-def _parse_size(value: object) -> object:
-    if not isinstance(value, str):
-        return value
+def parse_size(value: str) -> int:
     if not (match := _SIZE.fullmatch(value.strip().replace("_", ""))):
         raise ValueError("give a number of bytes, or a size such as 512MB or 1.5GiB")
     number, prefix, binary = match.groups()
@@ -23,7 +21,7 @@ def _parse_size(value: object) -> object:
 Size = Annotated[
     int,
     Field(ge=0, lt=1 << 63),
-    BeforeValidator(_parse_size),
+    BeforeValidator(lambda value: parse_size(value) if isinstance(value, str) else value),
     WithJsonSchema({"type": ["integer", "string"], "minimum": 0, "examples": ["1GiB", "512MB"]}),
 ]
 

@@ -18,6 +18,7 @@ class Policy:
     chunk_prompts: bool = True
     wait_for_prefixes: bool = True
     reserve_outputs: bool = False  # start a request only if it will never have to be paused
+    plans_in_flight: int = 1  # the requests are spread over this many, to keep a pipeline full
 
 
 class Scheduler:
@@ -57,7 +58,11 @@ class Scheduler:
         budget = self.policy.max_num_tokens
         pauses = self.counters.pauses
         held_up = False
+        requests = min(len(self.running) + len(self.waiting), self.policy.max_batch_size)
+        most_spans = -(-requests // self.policy.plans_in_flight)
         for request in list(self.running.values()):
+            if len(spans) == most_spans:
+                break
             outstanding = len(request.tokens) - request.scheduled
             if outstanding == 0 or request.loading or request.id not in self.running:
                 continue
@@ -67,7 +72,7 @@ class Scheduler:
             else:
                 held_up = True
         if self.waiting and budget and pauses == self.counters.pauses and not held_up:
-            spans += self._start_waiting(budget)
+            spans += self._start_waiting(budget, most_spans - len(spans))
         return Plan(tuple(spans))
 
     def commit(self, plan: Plan, sampled: Mapping[int, int]) -> None:
@@ -140,15 +145,17 @@ class Scheduler:
         self.waiting.move_to_end(request.id, last=False)
         self.counters.pauses += 1
 
-    def _start_waiting(self, budget: int) -> list[Span]:
+    def _start_waiting(self, budget: int, most_spans: int) -> list[Span]:
         places = self.policy.max_batch_size - len(self.running)
         if places == 0:
             return []
         promised = sum(self._blocks_wanted(r) - len(r.blocks) for r in self.running.values())
         coming = {key for r in self.running.values() for key in self._keys_to_come(r)}
-        pool, spans = self.cache.pool, []
+        pool, spans = self.cache.pool, list[Span]()
         # A request that waits for a prefix keeps its place, so the walk never grows with the queue.
         for request in list(islice(self.waiting.values(), places)):
+            if len(spans) == most_spans:
+                break
             match = self.cache.match(request)
             if match.missing and match.missing[0] in coming:
                 continue

@@ -2,15 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tierline.backends.interface import Backend, Draw, Outcome
+from tierline.backends.interface import Backend, Draw, Outcome, Pending
 from tierline.core.counters import Counters
 from tierline.core.plan import Plan, Span
 from tierline.core.scheduler import Scheduler
+from tierline.core.transfers import Transfer
 from tierline.engine.job import Job, Update
-from tierline.storage.tiers import LowerTiers
 
 _NO_TOKEN = (
     "no token could be chosen: the model's logits are not finite, or min_tokens bans every token"
@@ -27,19 +27,32 @@ class StepRecord(NamedTuple):
     queued_ns: int  # how long the requests that started in this step had waited, together
 
 
+class _Flight(NamedTuple):
+    """A Plan that has been started."""
+
+    plan: Plan
+    pending: Pending
+    ranges: list[slice]  # of each span's draws
+    started_ns: int
+    generating_requests: int
+    queued_ns: int
+
+
+Move = Callable[[Sequence[Transfer], Callable[[int, int], None]], None]
+
+
 class Engine:
     """Belongs to one thread."""
 
-    def __init__(
-        self, scheduler: Scheduler, backend: Backend, lower_tiers: LowerTiers, vocab_size: int
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, backend: Backend, move: Move, vocab_size: int) -> None:
         self.scheduler = scheduler
         self.backend = backend
-        self.lower_tiers = lower_tiers
+        self._move = move
         self.wake: Callable[[], None] = lambda: None  # called, on any thread, when a load is done
         self.observers: list[Callable[[StepRecord], None]] = []
         self.jobs: dict[int, Job] = {}
         self._vocab_size = vocab_size
+        self._flights: deque[_Flight] = deque()
         self._loaded: deque[tuple[int, int]] = deque()
 
     def add(self, job: Job) -> None:
@@ -63,13 +76,31 @@ class Engine:
             self.scheduler.finish_load(*self._loaded.popleft())
         plan = self.scheduler.schedule()
         self._transfer()
-        if not plan.spans:
+        if plan.spans:
+            self._flights.append(self._start(plan, started))
+            if len(self._flights) < self.scheduler.policy.plans_in_flight:
+                return True
+        if not self._flights:
             return False
-        open_jobs = len(self.jobs)
-        generating = sum(self._is_generating(span) for span in plan.spans)
-        queued = sum(self._time_queued(span, started) for span in plan.spans)
-        outcomes = self._run(plan)
+        self._finish(self._flights.popleft())
+        return True
 
+    def _start(self, plan: Plan, now: int) -> _Flight:
+        generating = sum(self._is_generating(span) for span in plan.spans)
+        queued = sum(self._time_queued(span, now) for span in plan.spans)
+        draws: list[Draw] = []
+        ranges, row = [], 0
+        for span in plan.spans:
+            first = len(draws)
+            draws += self.jobs[span.request_id].draws(span, row, self._vocab_size)
+            ranges.append(slice(first, len(draws)))
+            row += len(span.tokens)
+        return _Flight(plan, self.backend.start(plan, draws), ranges, now, generating, queued)
+
+    def _finish(self, flight: _Flight) -> None:
+        plan, pending, ranges, started, generating, queued = flight
+        drawn, open_jobs = pending(), len(self.jobs)
+        outcomes = [drawn[own] for own in ranges]
         sampled = {}
         for span, own in zip(plan.spans, outcomes, strict=True):
             if any(token < 0 for token, _ in own):
@@ -95,14 +126,13 @@ class Engine:
             )
             for observer in self.observers:
                 observer(record)
-        return True
 
     def _tell_time(self) -> None:
         self.scheduler.cache.now = time.time_ns() // 1000
 
     def _transfer(self) -> None:
         if transfers := self.scheduler.cache.take_transfers():
-            self.lower_tiers.apply(transfers, self._hear_load)
+            self._move(transfers, self._hear_load)
 
     def _hear_load(self, request_id: int, blocks: int) -> None:
         self._loaded.append((request_id, blocks))
@@ -116,18 +146,6 @@ class Engine:
         job = self.jobs[span.request_id]
         since, job.queued_since = job.queued_since, None
         return 0 if since is None else now - since
-
-    def _run(self, plan: Plan) -> list[list[Outcome]]:
-        """The outcomes of each span's draws."""
-        draws: list[Draw] = []
-        ranges, row = [], 0
-        for span in plan.spans:
-            first = len(draws)
-            draws += self.jobs[span.request_id].draws(span, row, self._vocab_size)
-            ranges.append(slice(first, len(draws)))
-            row += len(span.tokens)
-        outcomes = self.backend.run(plan, draws)
-        return [outcomes[own] for own in ranges]
 
     def _report(self, job: Job, span: Span, outcomes: list[Outcome]) -> None:
         request = job.request

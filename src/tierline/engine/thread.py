@@ -27,6 +27,7 @@ class EngineThread:
         engine.wake = partial(self._inbox.put, ())
         self._lock = threading.RLock()
         self._closed: str | None = None  # the reason
+        self.failure: str | None = None
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="tierline-engine", daemon=True)
         self._thread.start()
@@ -55,6 +56,13 @@ class EngineThread:
         self._post(run)
         return future.result()
 
+    def fail(self, cause: str) -> None:
+        """Ends every job with this error. May be called from any thread."""
+        with self._lock:
+            if not self._closed:
+                self._closed = self.failure = cause
+        self._inbox.put(())
+
     def stop(self) -> None:
         """Cuts the running step short, and aborts every job."""
         if os.getpid() != self._process:
@@ -78,7 +86,6 @@ class EngineThread:
             self._closed = self._closed or reason
 
     def _serve(self) -> None:
-        farewell = Update(finish_reason="abort")
         try:
             busy = False
             while not self._closed:
@@ -88,8 +95,9 @@ class EngineThread:
             pass
         except Exception as error:
             logger.debug("The engine failed", exc_info=True)
-            farewell = Update(finish_reason="error", error=f"the engine failed: {error!r}")
-            self._close(str(farewell.error))
+            known = isinstance(error, EngineError)
+            self.fail(str(error) if known else f"the engine failed: {error!r}")
+        farewell = Update(finish_reason="error" if self.failure else "abort", error=self.failure)
         self._take_commands(wait=False)
         while self.engine.jobs:
             self.engine.jobs.popitem()[1].listener(farewell)

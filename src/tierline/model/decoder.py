@@ -8,6 +8,7 @@ from tierline.model.program import (
     Embed,
     Epilogue,
     Experts,
+    ExpertShard,
     Linear,
     Norm,
     Operation,
@@ -15,6 +16,7 @@ from tierline.model.program import (
     RopeStore,
     Route,
     SelectRows,
+    Shard,
     Slice,
     Weight,
 )
@@ -50,8 +52,10 @@ def record(spec: ModelSpec, tensor_names: Container[str] = ()) -> Program:
         Buffer.INNER: spec.inner_size,
         Buffer.ROUTER: spec.mixture.experts if spec.mixture else 1,
         Buffer.LOGITS: spec.vocab_size,
+        Buffer.OWN_HEADS: 1,
     }
-    return Program(spec, widths, tuple(body), head)
+    whole = Shard(range(spec.layers), range(spec.query_heads), range(spec.kv_heads))
+    return Program(spec, widths, tuple(body), head, whole)
 
 
 def _attention(spec: ModelSpec, prefix: str, layer: int) -> Iterator[Operation]:
@@ -87,7 +91,8 @@ def _experts(
     slices = [_expert(spec, mixture, names, prefix, index) for index in range(mixture.experts)]
     gate_ups = tuple(Weight((gate, up), gated=True) for gate, up, _ in slices)
     downs = tuple(Weight((down,)) for _, _, down in slices)
-    yield Experts(Buffer.NORMED, Buffer.RESIDUAL, gate_ups, downs, spec.residual_scale)
+    whole = ExpertShard(range(spec.hidden_size))
+    yield Experts(Buffer.NORMED, Buffer.RESIDUAL, gate_ups, downs, spec.residual_scale, whole)
 
 
 def _expert(

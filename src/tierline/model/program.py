@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tierline.model.spec import ModelSpec
 
@@ -21,6 +21,9 @@ class Slice:
     @classmethod
     def whole(cls, name: str, *shape: int) -> "Slice":
         return cls(name, shape, 0, math.prod(shape[:-1]) if len(shape) > 1 else shape[0])
+
+    def narrowed(self, rows: range) -> "Slice":
+        return Slice(self.name, self.shape, self.first_row + rows.start, len(rows))
 
     @property
     def columns(self) -> int:
@@ -49,6 +52,7 @@ class Buffer(IntEnum):
     INNER = auto()
     ROUTER = auto()
     LOGITS = auto()
+    OWN_HEADS = auto()  # a context rank's heads, for all rows
 
 
 class Epilogue(Enum):
@@ -57,11 +61,34 @@ class Epilogue(Enum):
     GATE = auto()  # output = silu(gate) * up
 
 
+class Region(NamedTuple):
+    """Part of a buffer. The operation says in what units `rows` counts."""
+
+    rows: range
+    columns: range
+
+
+class Parcel(NamedTuple):
+    """One message. It may be sent to several ranks, and is received from one."""
+
+    ranks: tuple[int, ...]
+    regions: tuple[Region, ...]
+
+
+class Routes(NamedTuple):
+    sends: tuple[Parcel, ...] = ()
+    receives: tuple[Parcel, ...] = ()
+
+
 @dataclass(frozen=True)
 class Embed:
+    """The table holds the tokens from `first_token` on. The routes bring the rest, by token."""
+
     output: Buffer
     table: Weight
     scale: float
+    first_token: int = 0
+    routes: Routes = Routes()
 
 
 @dataclass(frozen=True)
@@ -80,6 +107,7 @@ class Linear:
     bias: Weight | None = None
     epilogue: Epilogue = Epilogue.STORE
     scale: float = 1.0
+    first_column: int = 0  # of the output
 
 
 @dataclass(frozen=True)
@@ -99,6 +127,7 @@ class Attention:
     output: Buffer
     layer: int
     scale: float
+    first_column: int = 0  # of the output
 
 
 @dataclass(frozen=True)
@@ -107,6 +136,17 @@ class Route:
 
     input: Buffer
     renormalise: bool
+
+
+class ExpertShard(NamedTuple):
+    """Which part of a mixture a rank holds. The routes count in experts."""
+
+    columns: range  # of the output, that it adds up
+    first_expert: int = 0
+    first_inner: int = 0  # the columns at which its gate_up and its down start
+    first_output: int = 0
+    inner_routes: Routes = Routes()
+    output_routes: Routes = Routes()
 
 
 @dataclass(frozen=True)
@@ -118,6 +158,16 @@ class Experts:
     gate_up: tuple[Weight, ...]
     down: tuple[Weight, ...]
     scale: float
+    shard: ExpertShard
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Sends from the input and receives into the output. The routes count in the Shard's parts."""
+
+    input: Buffer
+    output: Buffer
+    routes: Routes
 
 
 @dataclass(frozen=True)
@@ -128,7 +178,21 @@ class SelectRows:
     output: Buffer
 
 
-Operation: TypeAlias = Embed | Norm | Linear | RopeStore | Attention | Route | Experts | SelectRows
+Operation: TypeAlias = (
+    Embed | Norm | Linear | RopeStore | Attention | Route | Experts | Exchange | SelectRows
+)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one rank computes and caches."""
+
+    layers: range
+    query_heads: range
+    kv_heads: range
+    parts: int = 1  # the rows of a pass, and its draws, are cut into this many
+    rows: range = range(1)  # the parts that go through its embedding, norms and linear layers
+    draws: range = range(1)  # the parts that it samples
 
 
 @dataclass(frozen=True)
@@ -137,6 +201,7 @@ class Program:
     widths: dict[Buffer, int]
     body: tuple[Operation, ...]  # runs on every row
     head: tuple[Operation, ...]  # runs on the rows that are sampled or scored
+    shard: Shard
 
     def weights(self) -> list[Weight]:
         """Each weight once, in order of first use."""

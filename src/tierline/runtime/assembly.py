@@ -1,4 +1,4 @@
-"""Puts the parts together: loads the weights and starts the engine."""
+"""Puts the parts together: starts the ranks, sizes the cache and starts the engine."""
 
 import hashlib
 import itertools
@@ -9,14 +9,8 @@ import time
 from typing import Self
 
 from tierline import machine
-from tierline.backends.native.backend import (
-    NUMERICS_VERSION,
-    NativeBackend,
-    block_bytes,
-    scratch_bytes,
-)
-from tierline.backends.native.packing import WeightLayout
 from tierline.backends.native.targets import choose_target
+from tierline.cluster.placement import place
 from tierline.config.resolve import Configuration
 from tierline.config.settings import Settings
 from tierline.core.cache import Cache, Tiers
@@ -24,37 +18,17 @@ from tierline.core.keys import root_key
 from tierline.core.scheduler import Policy, Scheduler
 from tierline.engine.loop import Engine, StepRecord
 from tierline.engine.thread import EngineThread
-from tierline.model.decoder import record
-from tierline.model.program import Program
-from tierline.runtime.budget import (
-    context_cure,
-    fit_seq_len,
-    model_seq_len,
-    size_cache,
-    size_host_tier,
-)
-from tierline.runtime.disk_tier import cache_identity, open_disk_store, start_disk_tier
+from tierline.model.layout import choose_layout
+from tierline.runtime import budget, disk_tier, world
 from tierline.runtime.model import Model
-from tierline.storage.tiers import LowerTiers
-from tierline.weights.checkpoint import Checkpoint
-from tierline.weights.dummy import DummyWeights
-from tierline.weights.hashing import HashingSource
-from tierline.weights.source import WeightSource
+from tierline.runtime.ranks.interface import Ranks
+from tierline.runtime.ranks.local import LocalRank
+from tierline.runtime.ranks.rank import Rank
+from tierline.runtime.ranks.remote import RemoteRanks
 
 logger = logging.getLogger(__name__)
 
-
-def _open_weights(model: Model, settings: Settings) -> tuple[Program, WeightSource]:
-    if settings.load_format == "dummy":
-        return record(model.spec), DummyWeights(settings.seed or 0, model.spec.dtype)
-    checkpoint = Checkpoint(model.repository)
-    program = record(model.spec, checkpoint.tensors)
-    if unused := checkpoint.check(part for weight in program.weights() for part in weight.parts):
-        logger.warning(
-            "config.json has no use for %d of the checkpoint's tensors, such as %s",
-            *(len(unused), unused[0]),
-        )
-    return program, checkpoint
+_MACHINE_DEFAULT = "default for this machine"
 
 
 def _policy(settings: Settings) -> Policy:
@@ -64,6 +38,7 @@ def _policy(settings: Settings) -> Policy:
         chunk_prompts=settings.enable_chunked_prefill,
         wait_for_prefixes=settings.scheduler_config.enable_prefix_aware_scheduling,
         reserve_outputs=settings.scheduler_config.capacity_scheduler_policy != "MAX_UTILIZATION",
+        plans_in_flight=settings.pipeline_parallel_size,
     )
 
 
@@ -76,14 +51,19 @@ def _log_step(step: StepRecord) -> None:
     )
 
 
+def _with_found(config: Configuration, **found: object) -> Configuration:
+    new = {name: value for name, value in found.items() if config.value(name) in (None, "auto")}
+    return config.with_values(new, _MACHINE_DEFAULT)
+
+
 def with_machine_defaults(config: Configuration) -> Configuration:
-    """Fills in the settings whose defaults depend on this machine."""
-    settings = config.settings
-    target = choose_target(settings.kernel_target)
-    found = {"backend": "native", "kernel_target": target}
-    found = {name: value for name, value in found.items() if getattr(settings, name) != value}
-    threads = {} if settings.num_threads else {"num_threads": machine.default_threads()}
-    return config.with_values({**found, **threads}, "default for this machine")
+    """Fills in the settings whose defaults depend on this machine, as far as one rank's do."""
+    config = _with_found(config, backend="native")
+    if config.settings.world_size > 1:
+        return config
+    [placement] = place([machine.processors()], None)
+    target = choose_target(config.settings.kernel_target)
+    return _with_found(config, kernel_target=target, num_threads=placement.threads)
 
 
 class Runtime:
@@ -91,69 +71,95 @@ class Runtime:
 
     def __init__(self, config: Configuration, model: Model, seq_len: int | None = None) -> None:
         """`seq_len` is the default of `max_seq_len`, where the caller knows its longest request."""
-        started = time.perf_counter()
-        for name, reason in config.not_applied().items():
+        started, settings = time.perf_counter(), config.settings
+        world.check_world(settings)
+        self.not_applied = config.not_applied(has_experts=model.spec.mixture is not None)
+        for name, reason in self.not_applied.items():
             logger.warning("%s is not applied: %s", name, reason)
-        self.model = model
-        config = with_machine_defaults(config)
-        settings = config.settings
-        length = model_seq_len(config, model.spec, seq_len)
-        program, source = _open_weights(model, settings)
-        cache = settings.kv_cache_config
-        hashed = HashingSource(source) if cache.disk_cache_size else None
-        layout = WeightLayout(program, hashed or source, settings.dtype)
-        self.dtype, self.weight_bytes = layout.dtype, layout.size
-        size = block_bytes(model.spec, cache)
-        self.host_budget = size_host_tier(config, size)
-        self.budget = size_cache(
-            config,
-            size,
-            layout.size,
-            scratch_bytes(program, settings),
-            machine.available_memory(),
-            self.host_budget.bytes if self.host_budget else 0,
-        )
-        if self.host_budget:
-            logger.info("Host tier: %s", self.host_budget)
-        self.max_seq_len = fit_seq_len(config, length, self.budget)
-        if settings.max_seq_len is None:
-            origin = "default for this model, cache and workload"
-            config = config.with_values({"max_seq_len": self.max_seq_len}, origin)
-        self.config = config
+        self.model, self.layout = model, choose_layout(config, model.spec)
+        length = budget.model_seq_len(config, model.spec, seq_len)
+        weights = model.open_weights(settings)
+        if weights.unused:
+            logger.warning(
+                "config.json has no use for %d of the checkpoint's tensors, such as %s",
+                *(len(weights.unused), weights.unused[0]),
+            )
 
-        blocks = self.budget.blocks, self.host_budget.blocks if self.host_budget else 0
-        store = open_disk_store(config, size)
-        try:
-            backend = NativeBackend(program, layout, settings, *blocks)
-        except BaseException:
-            if store:
-                store.close()
-            raise
-        self._identity, self.disk = b"", None  # blocks in memory never meet another model's
-        if store and hashed:
-            dtypes = [place.dtype for place in layout.places.values()]
-            numerics = f"native {NUMERICS_VERSION}"
-            self._identity = cache_identity(model.spec, cache, numerics, dtypes, hashed.digest())
-            self.disk = start_disk_tier(store, backend.memory, self._identity)
-        on_disk = self.disk.has if self.disk else None
-        tiers = Tiers(
-            cache.tokens_per_block, *blocks, on_disk, cache.secondary_offload_min_priority
-        )
-        scheduler = Scheduler(_policy(settings), Cache(tiers))
-        lower_tiers = LowerTiers(backend.memory, self.disk)
-        self.engine = Engine(scheduler, backend, lower_tiers, model.spec.vocab_size)
         self._process = os.getpid()
-        if settings.print_iter_log:
-            self.engine.observers.append(_log_step)
-        self.thread = EngineThread(self.engine)
+        self.ranks: Ranks = (
+            LocalRank(Rank(config, weights, self.layout))
+            if self.layout.size == 1
+            else RemoteRanks(config, model.repository, self.layout)
+        )
+        try:
+            self._plan(config, length)
+            self._start()
+        except BaseException:
+            self.ranks.close(hurry=True)
+            raise
         self.request_ids = itertools.count()
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self.load_seconds = time.perf_counter() - started
         logger.info(
-            "Loaded %s in %.2f s: %s weights, %s kernels, num_threads %s",
-            *(settings.model, self.load_seconds, self.dtype, settings.kernel_target),
-            settings.num_threads,
+            "Loaded %s in %.2f s: %s weights, %s kernels, num_threads %s%s",
+            *(settings.model, self.load_seconds, self.dtype, self.surveys[0].kernel_target),
+            self.placements[0].threads,
+            f", {self.layout.size} ranks" if self.layout.size > 1 else "",
         )
+
+    def _plan(self, config: Configuration, length: int) -> None:
+        """Decides threads and sizes for all ranks, before any of them loads its weights."""
+        self.surveys = surveys = self.ranks.survey()
+        self.placements = world.place_ranks(surveys, config.settings.num_threads)
+        self.dtype, self.weight_bytes = surveys[0].dtype, max(s.weight_bytes for s in surveys)
+        block_bytes = max(survey.block_bytes for survey in surveys)
+        self.host_budget = budget.size_host_tier(config, block_bytes)
+        host_blocks = self.host_budget.blocks if self.host_budget else 0
+        self.budget = budget.size_cache(
+            config, block_bytes, world.host_demands(surveys), host_blocks
+        )
+        if self.host_budget:
+            logger.info("Host tier: %s", self.host_budget)
+        by_host = [[surveys[r].block_bytes for r in own] for own in world.ranks_by_host(surveys)]
+        self.disk_blocks = disk_tier.size_disk_tier(config, by_host)
+        self.max_seq_len = budget.fit_seq_len(config, length, self.budget)
+        if config.settings.max_seq_len is None:
+            origin = "default for this model, cache and workload"
+            config = config.with_values({"max_seq_len": self.max_seq_len}, origin)
+        self.config = _with_found(
+            config,
+            backend="native",
+            kernel_target=surveys[0].kernel_target,
+            num_threads=self.placements[0].threads,
+            gpus_per_node=world.inferred_gpus_per_node(surveys),
+        )
+
+    def _start(self) -> None:
+        ranks, settings = self.ranks, self.config.settings
+        cache = settings.kv_cache_config
+        blocks = self.budget.blocks, self.host_budget.blocks if self.host_budget else 0
+        identities = ranks.prepare(self.placements, *blocks)
+        self._identity = disk_tier.joint_identity(identities, self.layout)
+        on_disk = ranks.on_disk if self.disk_blocks else None
+        tiers = Tiers(
+            cache.tokens_per_block, *blocks, on_disk, cache.secondary_offload_min_priority
+        )
+        scheduler = Scheduler(_policy(settings), Cache(tiers))
+        self.engine = Engine(scheduler, ranks, ranks.move, self.model.spec.vocab_size)
+        if settings.print_iter_log:
+            self.engine.observers.append(_log_step)
+        self.thread = EngineThread(self.engine)
+        try:
+            ranks.begin(self._identity, self.thread.fail)
+        except BaseException:
+            self.thread.stop()
+            raise
+        if self.disk_blocks:
+            logger.info(
+                "Disk tier: %s, with room for %d blocks. It holds %d for this model and settings",
+                *(cache.disk_cache_path, self.disk_blocks),
+                min(status.blocks_at_start for status in ranks.statuses()),
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -163,9 +169,9 @@ class Runtime:
 
     def close(self, hurry: bool = False) -> None:
         """Aborts every request and flushes the disk tier, in a hurry for a moment only."""
-        self.thread.stop()
-        if self.disk and os.getpid() == self._process:
-            self.disk.close(hurry)
+        if os.getpid() == self._process:
+            self.thread.stop()
+            self.ranks.close(hurry)
 
     def root_for(self, salt: str | None) -> bytes | None:
         reuse = self.config.settings.kv_cache_config.enable_block_reuse
@@ -183,7 +189,7 @@ class Runtime:
         if total > self.budget.tokens == self.max_seq_len:
             return (
                 f"{size} does not fit the KV cache, which holds {self.budget.tokens} tokens;"
-                f" {context_cure(self.config, self.budget)}"
+                f" {budget.context_cure(self.config, self.budget)}"
             )
         if total > self.max_seq_len:
             return f"{size} is over max_seq_len ({self.max_seq_len}); shorten it or raise that"

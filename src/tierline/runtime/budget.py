@@ -1,7 +1,8 @@
 """Sizes the tiers in memory, and the longest sequence that follows from the first."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tierline.config.resolve import CACHE_BYTES, DEFAULT, HOST_BYTES, Configuration
 from tierline.config.settings import CACHE_SPACE_VARIABLE
@@ -41,6 +42,18 @@ class CacheBudget:
         )
 
 
+@dataclass(frozen=True)
+class HostDemand:
+    """The sums over the ranks that share one host's memory."""
+
+    label: str  # empty for a single rank
+    ranks: int
+    memory: Memory
+    weight_bytes: int
+    scratch_bytes: int
+    block_bytes: int
+
+
 def size_host_tier(config: Configuration, block_bytes: int) -> CacheBudget | None:
     cache = config.settings.kv_cache_config
     if not cache.host_cache_size:
@@ -71,12 +84,10 @@ def size_host_tier(config: Configuration, block_bytes: int) -> CacheBudget | Non
 def size_cache(
     config: Configuration,
     block_bytes: int,
-    weight_bytes: int,
-    scratch_bytes: int,
-    memory: Memory,
-    host_bytes: int = 0,
+    hosts: Sequence[HostDemand],
+    host_blocks: int,
 ) -> CacheBudget:
-    """The default size shrinks to fit the memory; a size that was asked for has to fit."""
+    """One count of blocks for all ranks. `block_bytes` is that of the rank with the largest."""
     cache, origin = config.settings.kv_cache_config, config.origin(CACHE_BYTES)
 
     def budget(blocks: int, limit: str, cure: str) -> CacheBudget:
@@ -102,36 +113,57 @@ def size_cache(
             f" {block_bytes:,} bytes; {chosen.cure}"
         )
 
-    working = scratch_bytes + _SPARE_BYTES
-    room = memory.available - weight_bytes - working
-    fixed = f"weights {format_size(weight_bytes)} + working memory {format_size(working)}"
-    free = f"{format_size(memory.available)} available under {memory.limit}"
-    if room < block_bytes:
-        raise InputError(
-            f"the model does not fit: {fixed} leave no room for a KV cache in the {free}; give the"
-            " process more memory, or use a smaller model or a 16-bit dtype"
-        )
-    if host_bytes > room - block_bytes:
-        raise InputError(
-            f"{config.origin(HOST_BYTES)}: a host tier of {format_size(host_bytes)} does not fit"
-            f" beside {fixed} and a first tier in the {free}; lower {HOST_BYTES}"
-        )
-    if host_bytes:
-        room -= host_bytes
-        fixed += f" + host tier {format_size(host_bytes)}"
-    if chosen.bytes > room:
-        if origin != DEFAULT:
-            raise InputError(
-                f"{chosen.limit} does not fit: {fixed} + KV cache {format_size(chosen.bytes)} is"
-                f" over the {free}; lower it to {format_size(room * 99 // 100)} or less"
-            )
-        chosen = budget(room // block_bytes, memory.limit, "give the process more memory")
-    total = format_size(weight_bytes + working + host_bytes + chosen.bytes)
-    logger.info(
-        "Memory: %s + KV cache %s = %s, of %s", fixed, format_size(chosen.bytes), total, free
-    )
+    for host in hosts:
+        chosen = _fit(config, chosen, host, host_blocks)
+    for host in hosts:
+        fixed, fixed_bytes = _fixed_memory(host, host_blocks)
+        own = chosen.blocks * host.block_bytes
+        sizes = format_size(own), format_size(fixed_bytes + own), _free_memory(host)
+        logger.info("Memory: %s + KV cache %s = %s, of %s", fixed, *sizes)
     logger.info("KV cache: %s", chosen)
     return chosen
+
+
+def _fixed_memory(host: HostDemand, host_blocks: int) -> tuple[str, int]:
+    sizes = {
+        "weights": host.weight_bytes,
+        "working memory": host.scratch_bytes + host.ranks * _SPARE_BYTES,
+        "host tier": host_blocks * host.block_bytes,
+    }
+    terms = (f"{name} {format_size(size)}" for name, size in sizes.items() if size)
+    return " + ".join(terms), sum(sizes.values())
+
+
+def _free_memory(host: HostDemand) -> str:
+    return f"{format_size(host.memory.available)} available under {host.memory.limit}{host.label}"
+
+
+def _fit(
+    config: Configuration, chosen: CacheBudget, host: HostDemand, host_blocks: int
+) -> CacheBudget:
+    """The default size shrinks to fit the memory; a size that was asked for has to fit."""
+    fixed, fixed_bytes = _fixed_memory(host, host_blocks)
+    room, free = (host.memory.available - fixed_bytes) // host.block_bytes, _free_memory(host)
+    if room < 1:
+        cure = "give the process more memory, or use a smaller model or a 16-bit dtype"
+        if room + host_blocks >= 1:
+            raise InputError(
+                f"{config.origin(HOST_BYTES)}: {fixed} leave no room for a first tier in the"
+                f" {free}; lower {HOST_BYTES}"
+            )
+        raise InputError(
+            f"the model does not fit: {fixed} leave no room for a KV cache in the {free}; {cure}"
+        )
+    if chosen.blocks <= room:
+        return chosen
+    if config.origin(CACHE_BYTES) != DEFAULT:
+        own, most = chosen.blocks * host.block_bytes, room * chosen.block_bytes * 99 // 100
+        raise InputError(
+            f"{chosen.limit} does not fit: {fixed} + KV cache {format_size(own)} is over the"
+            f" {free}; lower it to {format_size(most)} or less"
+        )
+    limit = host.memory.limit + host.label
+    return replace(chosen, blocks=room, limit=limit, cure="give the process more memory")
 
 
 def model_seq_len(config: Configuration, spec: ModelSpec, wanted: int | None) -> int:

@@ -4,15 +4,20 @@ import logging
 import operator
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tierline.config.sampling import SamplingParams
 from tierline.config.settings import Settings
 from tierline.errors import InputError, shown
+from tierline.model.decoder import record
 from tierline.model.families import spec_from_config
+from tierline.model.program import Program
 from tierline.text.tokenizer import Tokenizer
 from tierline.textfile import read_json_object
+from tierline.weights.checkpoint import Checkpoint
+from tierline.weights.dummy import DummyWeights
 from tierline.weights.repository import Repository
+from tierline.weights.source import WeightSource
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +41,14 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
             "rope_theta": config["rope_theta"],
         }
     return config
+
+
+class Weights(NamedTuple):
+    """Found and checked, but not read."""
+
+    program: Program  # of the whole model
+    source: WeightSource
+    unused: list[str]  # the checkpoint's tensors that the program does not read
 
 
 class Model:
@@ -73,6 +86,14 @@ class Model:
             name = settings.tokenizer or self.repository.name
             return Tokenizer(Repository(name, settings.tokenizer_revision, settings.download_dir))
         return Tokenizer(self.repository) if self.repository.find("tokenizer.json") else None
+
+    def open_weights(self, settings: Settings) -> Weights:
+        if settings.load_format == "dummy":
+            return Weights(record(self.spec), DummyWeights(settings.seed or 0, self.spec.dtype), [])
+        checkpoint = Checkpoint(self.repository)
+        program = record(self.spec, checkpoint.tensors)
+        unused = checkpoint.check(part for weight in program.weights() for part in weight.parts)
+        return Weights(program, checkpoint, unused)
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -28,12 +28,13 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
-def least_budget(block_bytes: int) -> int:
-    return OVERHEAD_BYTES + block_file.charge(block_file.HEADER_BYTES + block_bytes)
+def least_budget(*parts: int) -> int:
+    """For one block, whose parts of these sizes each have a file."""
+    return OVERHEAD_BYTES + sum(block_file.charge(block_file.HEADER_BYTES + part) for part in parts)
 
 
-def blocks_within(budget: int, block_bytes: int) -> int:
-    return max(0, budget - OVERHEAD_BYTES) // (least_budget(block_bytes) - OVERHEAD_BYTES)
+def blocks_within(budget: int, *parts: int) -> int:
+    return max(0, budget - OVERHEAD_BYTES) // (least_budget(*parts) - OVERHEAD_BYTES)
 
 
 @dataclass

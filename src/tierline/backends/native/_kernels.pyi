@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Floats: TypeAlias = NDArray[np.float32] | None
-_Operation: TypeAlias = Embed | Norm | Linear | RopeStore | Attention | Route | Experts | SelectRows
+_Operation: TypeAlias = (
+    Embed | Norm | Linear | RopeStore | Attention | Route | Experts | Exchange | SelectRows
+)
 
 LANES: int
 
@@ -39,8 +41,48 @@ def pack_rows(
 class Matrix:
     def __init__(self, data: _Bytes, dtype: Dtype, outputs: int, inputs: int) -> None: ...
 
+class Range:
+    def __init__(self, begin: int, end: int, /) -> None: ...
+
+class Region:
+    def __init__(self, rows: Range, columns: Range, /) -> None: ...
+
+class Parcel:
+    def __init__(self, ranks: Sequence[int], regions: Sequence[Region], /) -> None: ...
+
+class Routes:
+    def __init__(self, sends: Sequence[Parcel], receives: Sequence[Parcel], /) -> None: ...
+
+class Shard:
+    def __init__(
+        self, parts: int, rows: Range, draws: Range, query_group: int, skipped_queries: int, /
+    ) -> None: ...
+
+class ExpertShard:
+    def __init__(
+        self,
+        first_expert: int,
+        first_inner: int,
+        first_output: int,
+        columns: Range,
+        inner_routes: Routes,
+        output_routes: Routes,
+        /,
+    ) -> None: ...
+
+class Exchange:
+    def __init__(self, input: int, output: int, routes: Routes, /) -> None: ...
+
+class Transport: ...
+
+def mpi_transport(
+    isend: int, irecv: int, test: int, communicator: int, byte_type: int, handle_bytes: int, /
+) -> Transport: ...
+
 class Embed:
-    def __init__(self, output: int, table: Matrix, scale: float, /) -> None: ...
+    def __init__(
+        self, output: int, table: Matrix, scale: float, first_token: int, routes: Routes, /
+    ) -> None: ...
 
 class Norm:
     def __init__(self, input: int, output: int, weight: _Floats, epsilon: float, /) -> None: ...
@@ -54,6 +96,7 @@ class Linear:
         bias: _Floats,
         epilogue: Epilogue,
         scale: float,
+        first_column: int,
         /,
     ) -> None: ...
 
@@ -63,14 +106,23 @@ class RopeStore:
     ) -> None: ...
 
 class Attention:
-    def __init__(self, input: int, output: int, layer: int, scale: float, /) -> None: ...
+    def __init__(
+        self, input: int, output: int, layer: int, scale: float, first_column: int, /
+    ) -> None: ...
 
 class Route:
     def __init__(self, input: int, renormalise: bool, /) -> None: ...
 
 class Experts:
     def __init__(
-        self, input: int, output: int, gate_up: list[Matrix], down: list[Matrix], scale: float, /
+        self,
+        input: int,
+        output: int,
+        gate_up: list[Matrix],
+        down: list[Matrix],
+        scale: float,
+        shard: ExpertShard,
+        /,
     ) -> None: ...
 
 class SelectRows:
@@ -87,6 +139,7 @@ class Program:
         experts_per_token: int,
         rope_frequencies: Sequence[float],
         rope_scale: float,
+        shard: Shard,
     ) -> None: ...
 
 class KvCache:
@@ -106,7 +159,12 @@ class Limits:
 
 class Executor:
     def __init__(
-        self, target: str, program: Program, cache: KvCache, limits: Limits, /
+        self,
+        target: str,
+        program: Program,
+        cache: KvCache,
+        limits: Limits,
+        transport: Transport | None,
     ) -> None: ...
     def run(
         self,
@@ -116,5 +174,5 @@ class Executor:
         draws: _Bytes,
         adjustments: _Bytes,
         logits: _Floats = None,
-    ) -> list[tuple[int, list[tuple[int, float, int]]]]: ...
+    ) -> list[tuple[int, list[tuple[int, float, int]]] | None]: ...
     def cancel(self) -> None: ...

@@ -1,21 +1,22 @@
 """Runs a Program on the CPU, a whole step in one call."""
 
+import os
 from collections.abc import Sequence
 from itertools import chain
-from typing import assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierline.backends.interface import ADJUSTMENT, Draw, Outcome, StepCancelled
 from tierline.backends.native import _kernels
+from tierline.backends.native.binding import bind_program
 from tierline.backends.native.memory import reserve
 from tierline.backends.native.packing import PackedWeights, WeightLayout
+from tierline.cluster.mesh import MpiLibrary
 from tierline.config.settings import KvCacheConfig, Settings
 from tierline.core.plan import Plan
 from tierline.errors import InputError
 from tierline.model import program as ops
-from tierline.model.spec import ModelSpec
 from tierline.storage.memory import RamBlocks
 from tierline.weights.source import ELEMENT_BYTES
 
@@ -37,8 +38,9 @@ _DRAW = np.dtype(
 _NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 
 
-def block_bytes(spec: ModelSpec, cache: KvCacheConfig) -> int:
-    keys_and_values = 2 * spec.layers * spec.kv_heads * spec.head_dim
+def block_bytes(program: ops.Program, cache: KvCacheConfig) -> int:
+    shard = program.shard
+    keys_and_values = 2 * len(shard.layers) * len(shard.kv_heads) * program.spec.head_dim
     return keys_and_values * cache.tokens_per_block * ELEMENT_BYTES[cache.stored_dtype]
 
 
@@ -50,36 +52,11 @@ def scratch_bytes(program: ops.Program, settings: Settings) -> int:
     """About the most memory that a step takes beside the weights and the cache."""
     spec = program.spec
     floats = _PASS_ROWS * (sum(program.widths.values()) - spec.vocab_size)
-    floats += (_HEAD_ROWS + 3 * (settings.num_threads or 1)) * spec.vocab_size
+    floats += (_HEAD_ROWS + 3 * (settings.num_threads or os.cpu_count() or 1)) * spec.vocab_size
     if mixture := spec.mixture:
         slots = _expert_rows(settings) * mixture.experts_per_token
         floats += slots * (mixture.inner_size + spec.hidden_size)
-    return 4 * floats
-
-
-def _bind(op: ops.Operation, weights: PackedWeights) -> "_kernels._Operation":
-    match op:
-        case ops.Embed():
-            return _kernels.Embed(op.output, weights.matrix(op.table), op.scale)
-        case ops.Norm():
-            return _kernels.Norm(op.input, op.output, weights.norm(op.weight), op.epsilon)
-        case ops.Linear():
-            matrix, bias = weights.matrix(op.weight), weights.bias(op.bias)
-            epilogue = _kernels.Epilogue[op.epilogue.name]
-            return _kernels.Linear(op.input, op.output, matrix, bias, epilogue, op.scale)
-        case ops.RopeStore():
-            norms = weights.norm(op.query_norm), weights.norm(op.key_norm)
-            return _kernels.RopeStore(op.input, op.layer, *norms, op.epsilon)
-        case ops.Attention():
-            return _kernels.Attention(op.input, op.output, op.layer, op.scale)
-        case ops.Route():
-            return _kernels.Route(op.input, op.renormalise)
-        case ops.Experts():
-            gate_up, down = ([weights.matrix(w) for w in group] for group in (op.gate_up, op.down))
-            return _kernels.Experts(op.input, op.output, gate_up, down, op.scale)
-        case ops.SelectRows():
-            return _kernels.SelectRows(op.input, op.output)
-    assert_never(op)
+    return 4 * floats * (3 if program.shard.parts > 1 else 1)  # what is exchanged is staged twice
 
 
 class NativeBackend:
@@ -90,31 +67,27 @@ class NativeBackend:
         settings: Settings,
         block_count: int,
         host_blocks: int,
+        library: MpiLibrary | None = None,
     ) -> None:
-        spec, config = program.spec, settings.kv_cache_config
-        size = block_bytes(spec, config)
+        config = settings.kv_cache_config
+        size = block_bytes(program, config)
         # The executor borrows these two. Attention may read one vector past the last block.
         self.cache = reserve(block_count * size + 4 * _kernels.LANES, "the KV cache")
         self._weights = PackedWeights(layout)
         host = reserve(host_blocks * size, "the host tier") if host_blocks else self.cache[:0]
         primary = self.cache[: block_count * size]
         self.memory = RamBlocks(primary.reshape(-1, size), host.reshape(-1, size))
-        bound = _kernels.Program(
-            buffer_widths=[program.widths[buffer] for buffer in ops.Buffer],
-            body=[_bind(op, self._weights) for op in program.body],
-            head=[_bind(op, self._weights) for op in program.head],
-            logits=ops.Buffer.LOGITS,
-            query_heads=spec.query_heads,
-            experts_per_token=spec.mixture.experts_per_token if spec.mixture else 0,
-            rope_frequencies=spec.rope.frequencies,
-            rope_scale=spec.rope.scale,
-        )
-        shape = block_count, config.tokens_per_block, spec.layers, spec.kv_heads, spec.head_dim
+        bound = bind_program(program, self._weights)
+        heads = len(program.shard.layers), len(program.shard.kv_heads), program.spec.head_dim
+        shape = block_count, config.tokens_per_block, *heads
+        transport = _kernels.mpi_transport(*library) if library else None
         cache = _kernels.KvCache(self.cache, _kernels.Dtype[config.stored_dtype], *shape)
         threads = settings.num_threads or 1
         limits = _kernels.Limits(threads, _PASS_ROWS, _HEAD_ROWS, _expert_rows(settings))
         try:
-            self.executor = _kernels.Executor(settings.kernel_target, bound, cache, limits)
+            self.executor = _kernels.Executor(
+                settings.kernel_target, bound, cache, limits, transport
+            )
         except (RuntimeError, MemoryError) as error:
             raise InputError(
                 f"cannot start {threads} threads ({error}); lower num_threads"
@@ -122,8 +95,8 @@ class NativeBackend:
 
     def run(
         self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
-    ) -> list[Outcome]:
-        """`logits`, if given, is a flat array that receives a copy of each draw's."""
+    ) -> list[Outcome | None]:
+        """None stands for a draw that another rank makes."""
         spans, first_block = [], 0
         for span in plan.spans:
             spans.append((len(span.tokens), span.position, first_block))

@@ -1,0 +1,147 @@
+"""`tierline deploy`."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from tierline.cli.options import F, Group, with_options
+from tierline.cluster import environment
+from tierline.cluster.deployment import Deployment, Volume, lws_manifest, slurm_script
+from tierline.config.sizes import parse_size
+from tierline.errors import InputError, shown
+from tierline.logs import show_logs
+
+logger = logging.getLogger(__name__)
+
+_COMMAND_FOLLOWS = {"allow_interspersed_args": False}
+
+
+class _Matching(click.ParamType[str]):
+    name = "text"
+
+    def __init__(self, pattern: str, meaning: str) -> None:
+        self._pattern, self._meaning = pattern, meaning
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not re.fullmatch(self._pattern, value, re.ASCII | re.DOTALL):
+            self.fail(f"{shown(value)} should be {self._meaning}", param, ctx)
+        return str(value)
+
+
+# A pod's name and labels add to the group's name, and may have 63 characters.
+_NAME = _Matching(
+    "[a-z]([-a-z0-9]{0,38}[a-z0-9])?", "up to 40 small letters, digits and hyphens, from a letter"
+)
+_OBJECT = "[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+_OBJECT_NAME = _Matching(_OBJECT, "small letters, digits, dots and hyphens")
+_WORD = _Matching(r"[\w.,:+-]+", "letters, digits and . , : + - _ alone")
+_IMAGE = _Matching("[!-~]+", "an image's name, without spaces")
+_VARIABLE = _Matching(r"[A-Za-z_]\w*=.*", "NAME=VALUE")
+
+
+def _common_options() -> Callable[[F], F]:
+    count = click.IntRange(1, 1024)
+    options: list[Callable[[F], F]] = [
+        click.option("--name", type=_NAME, default="tierline"),
+        click.option("--nodes", type=count, default=1),
+        click.option("--ranks-per-node", type=count, default=1),
+        click.option("--cpus-per-rank", type=count, default=4),
+        click.option("--memory", default="32GiB", help="For each node."),
+        click.option("--env", type=_VARIABLE, metavar="NAME=VALUE", multiple=True),
+        click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
+    ]
+    return with_options(options)
+
+
+def _warn_of_world(command: Sequence[str], ranks: int) -> None:
+    words = " ".join(command)
+    sizes = dict(re.findall(r" --(tp|pp|cp)[ =]([0-9]{1,4})\b", words))
+    elsewhere = re.search(" --(config|set|extra)", words)
+    if sizes and not elsewhere and (needed := math.prod(map(int, sizes.values()))) != ranks:
+        logger.warning("The command needs tp x pp x cp = %d ranks, but gets %d", needed, ranks)
+
+
+def _deployment(memory: str, env: Sequence[str], **given: Any) -> Deployment:
+    show_logs()
+    try:
+        size = parse_size(re.sub("(?<=[KMGT]i)$", "B", memory))
+    except ValueError as error:
+        raise InputError(f"--memory cannot be {shown(memory)}: {error}") from None
+    if size < 1 << 26:
+        raise InputError(f"--memory is only {size} bytes; give a unit, as in 32GiB")
+    variables = {name: value for name, _, value in (item.partition("=") for item in env)}
+    if environment.TOKEN in variables:
+        raise InputError(f"{environment.TOKEN} comes from the Secret; leave it out of --env")
+    for text in (*given["command"], *env):
+        if re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{shown(text)} is not UTF-8, so it cannot be written down")
+    job = Deployment(memory=size, variables=variables, **given)
+    _warn_of_world(job.command, job.nodes * job.ranks_per_node)
+    return job
+
+
+def _volumes(given: Sequence[str]) -> list[Volume]:
+    volumes = [
+        Volume(source, path, bool(rest)) for source, path, *rest in (v.split(":") for v in given)
+    ]
+    if len({"/dev/shm", *(volume.path.rstrip("/") for volume in volumes)}) <= len(volumes):
+        raise InputError("--volume gives one path twice, or /dev/shm")
+    return volumes
+
+
+@click.group(cls=Group)
+def deploy() -> None:
+    """Print what starts a command on several nodes. Put -- before the command."""
+
+
+@deploy.command(context_settings=_COMMAND_FOLLOWS)
+@click.option("--image", type=_IMAGE, default="tierline:latest", help="Built from the Dockerfile.")
+@click.option("--namespace", type=_OBJECT_NAME)
+@click.option("--secret", type=_OBJECT_NAME, help="Has the key `token`.  [default: NAME-token]")
+@click.option(
+    "--volume",
+    type=_Matching(f"{_OBJECT}:/[^:]+(:ro)?", "CLAIM:/PATH or CLAIM:/PATH:ro"),
+    metavar="CLAIM:PATH[:ro]",
+    multiple=True,
+    help="A PersistentVolumeClaim that every pod mounts, for models and reports.",
+)
+@_common_options()
+def lws(
+    image: str, namespace: str | None, secret: str | None, volume: Sequence[str], **common: Any
+) -> None:
+    """A Kubernetes LeaderWorkerSet with its NetworkPolicy."""
+    job = _deployment(**common)
+    secret = secret or f"{job.name}-token"
+    click.echo(lws_manifest(job, image, secret, _volumes(volume), namespace), nl=False, color=True)
+
+
+@deploy.command(context_settings=_COMMAND_FOLLOWS)
+@click.option("--time", type=_WORD, help="The time limit.")
+@click.option("--partition", type=_WORD)
+@click.option("--account", type=_WORD)
+@click.option("--mpi", type=_WORD, default="pmi2", help="pmi2 for MPICH, pmix for Open MPI.")
+@click.option("--workdir", help="A folder that all nodes share; by default, where it is submitted.")
+@click.option("--image", type=_IMAGE, help="Run in this container, through Pyxis.")
+@click.option(
+    "--volume",
+    type=_Matching("/[^:,]*:/[^:,]+(:ro)?", "/FOLDER:/PATH or /FOLDER:/PATH:ro"),
+    metavar="FOLDER:PATH[:ro]",
+    multiple=True,
+    help="A shared folder to mount in the container.",
+)
+@_common_options()
+def slurm(
+    mpi: str, workdir: str | None, image: str | None, volume: Sequence[str], **given: Any
+) -> None:
+    """A script for sbatch."""
+    if volume and not image:
+        raise InputError(
+            "--volume needs --image; without a container, ranks see the node's folders"
+        )
+    directives = {name: given.pop(name) for name in ("time", "partition", "account")}
+    script = slurm_script(_deployment(**given), directives, mpi, workdir, image, _volumes(volume))
+    click.echo(script, nl=False, color=True)  # `color` keeps escape characters in

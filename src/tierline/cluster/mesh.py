@@ -1,0 +1,114 @@
+"""The ranks' MPI world. Making a Mesh starts MPI, which only a rank's own process may do."""
+
+import ctypes
+import os
+import socket
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tierline.cluster import environment
+from tierline.errors import InputError
+from tierline.version import __version__
+
+INSTALL = "run `pip install '.[mpi]'` in Tierline's folder, which installs tierline[mpi]"
+_NAME_BYTES = 256
+
+
+class MpiLibrary(NamedTuple):
+    """What native code needs to send tensors without being linked to MPI."""
+
+    isend: int
+    irecv: int
+    test: int
+    communicator: int
+    byte_type: int
+    handle_bytes: int
+
+
+def _start_mpi() -> Any:
+    # Left to itself, mpi4py prefers the MPICH beside it, whoever started the job.
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPI4PY_LIBMPI" not in os.environ:
+        os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"several ranks need MPI ({reason}); {INSTALL}") from None
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise InputError("this MPI library lacks MPI_THREAD_MULTIPLE; use PyPI's mpich")
+    return MPI
+
+
+class Mesh:
+    """Messages never wait for their receiver. Only one thread at a time may send or take them."""
+
+    def __init__(self) -> None:
+        self._mpi = mpi = _start_mpi()
+        world = mpi.COMM_WORLD
+        self.rank: int = world.rank
+        self.size: int = world.size
+        if (copies := environment.copies_started()) not in (None, self.size):
+            raise InputError(
+                f"{copies} copies were started, but MPI joins {self.size} of them; use the mpiexec"
+                " of the MPI library that mpi4py loads, or give srun --mpi=pmi2 for MPICH and"
+                " --mpi=pmix for Open MPI"
+            )
+        self.hosts, versions = self._gather(socket.gethostname()), self._gather(__version__)
+        for rank, version in enumerate(versions):
+            if version != versions[0]:
+                raise InputError(
+                    f"{self.name(rank)} has Tierline {version}, but {self.name(0)} has"
+                    f" {versions[0]}; install one version everywhere"
+                )
+        local = world.Split_type(mpi.COMM_TYPE_SHARED)
+        self.node: int = local.group.Translate_ranks([0], world.group)[0]  # its host's first rank
+        local.Free()
+        self._control, self._tensors = world.Dup(), world.Dup()
+        self._status = mpi.Status()
+        self._sends: list[Any] = []
+        self._receives: dict[int, deque[tuple[Any, int, bytearray]]] = {}
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} on {self.hosts[rank]}"
+
+    def library(self) -> MpiLibrary:
+        mpi = self._mpi
+        loaded = ctypes.CDLL(mpi.__file__)  # a lookup also searches what that is linked to
+        functions = loaded.MPI_Isend, loaded.MPI_Irecv, loaded.MPI_Test
+        isend, irecv, test = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions)
+        handles = self._tensors.handle, mpi.BYTE.handle, mpi._sizeof(mpi.Comm)
+        return MpiLibrary(isend, irecv, test, *handles)
+
+    def send(self, rank: int, tag: int, message: bytes = b"") -> None:
+        self._sends.append(self._control.Isend(message, rank, tag))
+
+    @property
+    def sending(self) -> bool:
+        return bool(self._sends)
+
+    def take(self) -> Iterator[tuple[int, int, bytes]]:
+        """The source, tag and bytes of each message that has arrived, in its sender's order."""
+        status = self._status
+        self._sends = [request for request in self._sends if not request.Test()]
+        while found := self._control.Improbe(status=status):
+            message = bytearray(status.Get_count(self._mpi.BYTE))
+            receive = found.Irecv(message), status.tag, message
+            self._receives.setdefault(status.source, deque()).append(receive)
+        for source, pending in self._receives.items():
+            while pending and pending[0][0].Test():
+                _, tag, message = pending.popleft()
+                yield source, tag, bytes(message)
+
+    def finalize(self) -> None:
+        self._mpi.Finalize()
+
+    def abort(self, status: int) -> None:
+        self._mpi.COMM_WORLD.Abort(status)
+
+    def _gather(self, text: str) -> list[str]:
+        own = text.encode()[:_NAME_BYTES].ljust(_NAME_BYTES)
+        every = bytearray(self.size * _NAME_BYTES)
+        self._mpi.COMM_WORLD.Allgather(own, every)
+        starts = range(0, len(every), _NAME_BYTES)
+        return [every[at : at + _NAME_BYTES].decode(errors="replace").strip() for at in starts]

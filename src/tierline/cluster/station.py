@@ -1,0 +1,203 @@
+"""A rank's connections: to the driver through rank 0, and to the process that supervises it.
+
+The driver is the process with the scheduler. It connects to rank 0, which passes what it says to
+every rank and their replies back. Drivers may follow one another, one session at a time.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from enum import IntEnum, auto
+from typing import NoReturn
+
+from tierline.cluster import environment
+from tierline.cluster.link import Link, Listener, wait_readable
+from tierline.cluster.mesh import Mesh
+from tierline.cluster.signals import Signals
+from tierline.cluster.silence import Silence
+
+RANK_BYTES = 4  # a reply reaches the driver after its rank's number
+_TICK = 0.05
+_SPIN_SECONDS, _LONGEST_SLEEP = 0.002, 0.01
+_ABORT_SECONDS = 0.5  # that busy ranks may hold up the end of a command that failed
+
+
+class _Tag(IntEnum):
+    DATA = auto()
+    END = auto()  # of a session; each rank answers in kind once it has let go of the model
+    QUIT = auto()  # answered likewise, as the last message
+    BEAT = auto()
+    SIGNAL = auto()
+
+
+class Station:
+    def __init__(self, mesh: Mesh, supervisor: Link, signals: Signals) -> None:
+        self.mesh = mesh
+        self.on_tick: Callable[[], None] = lambda: None  # called on another thread
+        self.finished = False
+        self._supervisor, self._signals = supervisor, signals
+        self._peers = [0] if mesh.rank else list(range(1, mesh.size))
+        self._silence = Silence(self._peers, environment.silence_timeout())
+        self._lock = threading.RLock()
+        self._inbox: deque[bytes | None] = deque()
+        self._status: int | None = None  # the command's, once it has ended
+        self._quit_at = 0.0
+        self._quitting = False
+
+        # Rank 0 only.
+        self._listener = None if mesh.rank else Listener()
+        self._driver: Link | None = None
+        self._unanswered = 0  # ranks that owe an END or a QUIT
+
+        address = self._listener and self._listener.address
+        supervisor.tell(name=mesh.name(mesh.rank), ranks=mesh.size, address=address)
+        threading.Thread(target=self._watch, name="tierline-watch", daemon=True).start()
+
+    def receive(self) -> bytes | None:
+        """The driver's next message. None ends a session, or everything if `finished` is set."""
+        start = time.monotonic()
+        while True:
+            with self._lock:
+                if not self._inbox:
+                    self._pump()
+                if self._inbox:
+                    return self._inbox.popleft()
+                if self._quitting and not (self._unanswered or self.mesh.sending):
+                    self.finished = True
+                    return None
+                driver = self._driver
+            waited = time.monotonic() - start
+            pause = min(waited / 64, _LONGEST_SLEEP)
+            if waited < _SPIN_SECONDS:
+                os.sched_yield()
+            elif driver and pause > 1e-3 and (descriptor := driver.fileno()) >= 0:
+                wait_readable([descriptor], pause)
+            else:
+                time.sleep(pause)
+
+    def reply(self, message: bytes) -> None:
+        """May be called from any thread."""
+        self._to_rank_0(_Tag.DATA, message)
+
+    def end_session(self) -> None:
+        self._to_rank_0(_Tag.END)
+
+    def leave(self) -> None:
+        self._supervisor.tell(done=self._status)
+        self.mesh.finalize()
+
+    def fail(self, cause: str) -> NoReturn:
+        self._supervisor.tell(fault=cause)
+        os._exit(1)
+
+    def _to_rank_0(self, tag: _Tag, message: bytes = b"") -> None:
+        with self._lock:
+            if self.mesh.rank == 0:
+                self._hear_rank(0, tag, message)
+            elif not self._quitting:
+                self.mesh.send(0, tag, message)
+
+    def _to_all(self, tag: _Tag, message: bytes = b"") -> None:
+        for rank in self._peers:
+            self.mesh.send(rank, tag, message)
+        self._hear_rank_0(tag, message)
+
+    def _hear_rank_0(self, tag: int, message: bytes) -> None:
+        if tag == _Tag.QUIT:
+            self._status = message[0]
+            self._to_rank_0(_Tag.QUIT)
+            self._quitting = True
+        elif tag in (_Tag.DATA, _Tag.END):
+            self._inbox.append(message if tag == _Tag.DATA else None)
+
+    def _hear_rank(self, rank: int, tag: int, message: bytes) -> None:
+        if tag in (_Tag.END, _Tag.QUIT):
+            self._unanswered -= 1
+        elif tag == _Tag.SIGNAL:
+            self._supervisor.tell(signal=message[0])
+        elif tag == _Tag.DATA and self._driver:
+            try:
+                self._driver.send(rank.to_bytes(RANK_BYTES, "little") + message, wait=False)
+            except EOFError:
+                self._drop_driver()
+
+    def _pump(self) -> None:
+        for source, tag, message in self.mesh.take():
+            self._silence.heard(source)
+            if self.mesh.rank:
+                self._hear_rank_0(tag, message)
+            else:
+                self._hear_rank(source, tag, message)
+        if self._driver:
+            try:
+                self._driver.flush()
+                while (received := self._driver.receive(0)) is not None:
+                    self._to_all(_Tag.DATA, received)
+            except EOFError:
+                self._drop_driver()
+        elif self._listener and not (self._unanswered or self._quitting):
+            if self._status is not None:
+                self._unanswered = self.mesh.size
+                self._to_all(_Tag.QUIT, bytes([self._status]))
+            elif (driver := self._listener.accept()) and driver.tell(hosts=self.mesh.hosts):
+                self._driver = driver
+
+    def _drop_driver(self) -> None:
+        if self._driver:
+            self._driver.close()
+            self._driver, self._unanswered = None, self.mesh.size
+            self._to_all(_Tag.END)
+
+    def _watch(self) -> None:
+        name = self.mesh.name(self.mesh.rank)
+        try:
+            while True:
+                wait_readable([self._supervisor, self._signals], _TICK)
+                with self._lock:
+                    if self.finished:
+                        return
+                    self._tick()
+                self.on_tick()
+        except EOFError:
+            os.write(2, f"Error: the launcher of {name} was killed\n".encode())
+            os._exit(1)
+        except Exception as error:
+            self.fail_in_turn(error)
+
+    def fail_in_turn(self, error: BaseException) -> NoReturn:
+        """An error from MPI usually means that another rank has died, which is the first cause."""
+        if "MPI" in f"{type(error)} {error}":
+            time.sleep(2)
+        self.fail(f"{self.mesh.name(self.mesh.rank)} failed: {error!r}")
+
+    def _tick(self) -> None:
+        numbers = self._signals.take()
+        while order := self._supervisor.hear(0):
+            if "quit" in order:
+                self._status, self._quit_at = order["quit"], time.monotonic()
+                self._drop_driver()
+            else:
+                numbers.append(order["signal"])
+        for number in numbers:
+            self._to_rank_0(_Tag.SIGNAL, bytes([number]))
+        latecomer = self._driver and self._listener and wait_readable([self._listener], 0)
+        self._pump()
+        if latecomer and self._driver and self._listener and (other := self._listener.accept()):
+            other.tell(busy=True)
+            other.close()
+
+        if silent := self._silence.overdue():
+            self.fail(
+                f"{', '.join(map(self.mesh.name, silent))} sent nothing for"
+                f" {self._silence.timeout:g} seconds; the process has stopped or the link is cut"
+            )
+        if self._quitting:
+            return
+        if self._silence.beat_is_due():
+            for rank in self._peers:
+                self.mesh.send(rank, _Tag.BEAT)
+        if self._status and time.monotonic() > self._quit_at + _ABORT_SECONDS:
+            self._supervisor.tell(done=self._status)
+            self.mesh.abort(self._status)

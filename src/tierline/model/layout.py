@@ -1,0 +1,100 @@
+"""How a model is spread over ranks."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from tierline.config.resolve import Configuration
+from tierline.errors import InputError
+from tierline.model.spec import ModelSpec
+
+
+def even_part(count: int, index: int, parts: int, unit: int = 1) -> range:
+    """One of `parts` nearly equal runs, each of which starts at a multiple of `unit`."""
+    units = -(-count // unit)
+    start = units * index // parts * unit
+    return range(start, max(start, min(count, units * (index + 1) // parts * unit)))
+
+
+class Place(NamedTuple):
+    stage: int
+    tensor: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Context ranks are adjacent and stages outermost. Experts use all the ranks of a stage."""
+
+    tensor: int
+    context: int
+    experts: int
+    stage_layers: tuple[int, ...]
+
+    @property
+    def stages(self) -> int:
+        return len(self.stage_layers)
+
+    @property
+    def stage_size(self) -> int:
+        return self.tensor * self.context
+
+    @property
+    def size(self) -> int:
+        return self.stages * self.stage_size
+
+    def place(self, rank: int) -> Place:
+        return Place(rank // self.stage_size, *divmod(rank % self.stage_size, self.context))
+
+    def ranks_of(self, stage: int) -> range:
+        return range(stage * self.stage_size, (stage + 1) * self.stage_size)
+
+    def layers_of(self, stage: int) -> range:
+        return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
+
+
+def _layer_cost(spec: ModelSpec, layer: int) -> int:
+    """The weights that a token passes."""
+    inner = spec.inner_size
+    if spec.mixture and layer in spec.mixture.layers:
+        inner = spec.mixture.inner_size * spec.mixture.experts_per_token
+    return spec.hidden_size * (2 * (spec.query_heads + spec.kv_heads) * spec.head_dim + 3 * inner)
+
+
+def balanced_stages(spec: ModelSpec, stages: int) -> tuple[int, ...]:
+    """The output layer counts half, since it costs much in generation and nothing in prompts."""
+    before = [0, *accumulate(_layer_cost(spec, layer) for layer in range(spec.layers))]
+    total = before[-1] + spec.vocab_size * spec.hidden_size // 2
+    cuts = [0]
+    for stage in range(1, stages):
+        allowed = range(cuts[-1] + 1, spec.layers - (stages - stage) + 1)
+        cuts.append(min(allowed, key=lambda cut: abs(before[cut] * stages - total * stage)))
+    return tuple(end - start for start, end in pairwise([*cuts, spec.layers]))
+
+
+def choose_layout(config: Configuration, spec: ModelSpec) -> Layout:
+    settings = config.settings
+    tensor, context = settings.tensor_parallel_size, settings.context_parallel_size
+    stages, experts = settings.pipeline_parallel_size, settings.expert_ranks if spec.mixture else 1
+
+    def refusal(name: str, reason: str) -> InputError:
+        return InputError(f"{config.origin(name)}: {name} is {config.value(name)}, but {reason}")
+
+    if tensor * context > spec.query_heads:
+        raise refusal(
+            "tensor_parallel_size" if tensor > 1 else "context_parallel_size",
+            f"each of tp x cp = {tensor * context} ranks needs an attention head and the model has"
+            f" {spec.query_heads}; lower it, and use --pp for more ranks",
+        )
+    if stages > spec.layers:
+        raise refusal("pipeline_parallel_size", f"the model has {spec.layers} layers; lower it")
+    if settings.pp_partition and sum(settings.pp_partition) != spec.layers:
+        raise refusal("pp_partition", f"it should add up to the model's {spec.layers} layers")
+    if spec.mixture and experts > spec.mixture.experts:
+        name = "expert" if settings.moe_expert_parallel_size else "tensor"
+        raise refusal(
+            f"moe_{name}_parallel_size",
+            f"the model's {spec.mixture.experts} experts cannot make {experts} groups",
+        )
+    layers = tuple(settings.pp_partition or balanced_stages(spec, stages))
+    return Layout(tensor, context, experts, layers)

@@ -1,0 +1,136 @@
+"""The driver's end of its link to rank 0."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from tierline.cluster import environment, link
+from tierline.cluster.job import Job, start_on_this_host
+from tierline.cluster.station import RANK_BYTES
+from tierline.errors import EngineError, InputError
+from tierline.runtime.ranks.messages import (
+    Arrived,
+    Notice,
+    Order,
+    Refusal,
+    Reply,
+    Status,
+    decode_reply,
+    encode,
+)
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_GONE = "the ranks have ended; `tierline launch` has printed the cause"
+
+
+class Connection:
+    """Joins the ranks of `tierline launch`, or else starts its own on this host."""
+
+    def __init__(self, ranks: int) -> None:
+        self.failure: str | None = None
+        self.on_failure: Callable[[str], None] = lambda cause: None
+        self.on_arrived: Callable[[Arrived], None] = lambda arrived: None
+        self.statuses = [Status(0) for _ in range(ranks)]
+        self._answers: list[queue.SimpleQueue[Reply | None]] = []
+        self._answers += (queue.SimpleQueue() for _ in range(ranks))
+        self._said: set[str] = set()
+        self._closed = False
+        address = os.environ.get(environment.ADDRESS)
+        self._job: Job | None = None if address else start_on_this_host(ranks)
+        try:
+            while self._job and not address:
+                address = self._job.address(0.05)
+            self._link = link.connect(str(address))
+            greeting = self._link.hear() or {}
+        except BaseException as error:
+            cause = self._cause() if isinstance(error, EOFError) else None
+            if self._job:
+                self._job.end(hurry=True)
+            if cause:
+                raise EngineError(cause) from None
+            raise
+        if "busy" in greeting:
+            self._link.close()
+            raise InputError("the launched ranks are running another model; shut that down first")
+        self._hosts: list[str] = greeting["hosts"]
+        threading.Thread(target=self._read, name="tierline-ranks", daemon=True).start()
+
+    def send(self, order: Order) -> None:
+        """A broken link shows when an answer is next awaited."""
+        with contextlib.suppress(EOFError):
+            self._link.send(encode(order))
+
+    def answer(self, rank: int, deadline: float | None = None) -> Reply | None:
+        """None after `interrupt`, or past the deadline."""
+        try:
+            timeout = None if deadline is None else max(0, deadline - time.monotonic())
+            reply = None if self.failure else self._answers[rank].get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if self.failure:
+            raise EngineError(self.failure)
+        return reply
+
+    def ask(self, order: Order, kind: type[T]) -> list[T]:
+        self.send(order)
+        replies = [self.answer(rank) for rank in range(len(self._hosts))]
+        refusals = {rank: r.reason for rank, r in enumerate(replies) if isinstance(r, Refusal)}
+        if refusals:
+            reason = next(iter(refusals.values()))
+            ranks = [rank for rank in refusals if refusals[rank] == reason]
+            raise InputError(f"{self._named(ranks)}: {reason}")
+        return [reply for reply in replies if isinstance(reply, kind)]
+
+    def interrupt(self) -> None:
+        for answers in self._answers:
+            answers.put(None)
+
+    def close(self, hurry: bool) -> None:
+        self._closed = True
+        self._link.close()
+        if self._job:
+            self._job.end(hurry or bool(self.failure))
+
+    def _named(self, ranks: Sequence[int]) -> str:
+        by_host: dict[str, list[str]] = {}
+        for rank in ranks:
+            by_host.setdefault(self._hosts[rank], []).append(str(rank))
+        return ", ".join(f"{host} (rank {', '.join(own)})" for host, own in by_host.items())
+
+    def _cause(self) -> str:
+        return self._job.cause() if self._job else _GONE
+
+    def _read(self) -> None:
+        try:
+            while True:
+                if message := self._link.receive(1.0):
+                    rank = int.from_bytes(message[:RANK_BYTES], "little")
+                    self._take(rank, decode_reply(message[RANK_BYTES:]))
+                elif self._job:
+                    self._job.check()
+                if self._job and not message and (numbers := self._job.signals()):
+                    raise EngineError(f"a rank was sent signal {numbers[0]}")
+        except Exception as error:
+            if not self._closed:
+                self.failure = self._cause() if isinstance(error, EOFError) else str(error)
+                self.interrupt()
+                self.on_failure(self.failure)
+                self.close(hurry=True)
+
+    def _take(self, rank: int, reply: Reply) -> None:
+        if isinstance(reply, Status):
+            self.statuses[rank] = reply
+        elif isinstance(reply, Arrived):
+            self.on_arrived(reply)
+        elif not isinstance(reply, Notice):
+            self._answers[rank].put(reply)
+        elif reply.text not in self._said:
+            self._said.add(reply.text)
+            logger.log(reply.level, "%s: %s", self._named([rank]), reply.text)

@@ -1,0 +1,30 @@
+"""What the driver asks of its ranks, whether that is one in its own process or many."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tierline.backends.interface import Backend
+from tierline.cluster.placement import Placement
+from tierline.core.transfers import Transfer
+from tierline.runtime.ranks.messages import Status, Survey
+
+
+class Ranks(Backend, Protocol):
+    """The first three are called once, in order. Lists have an item for each rank."""
+
+    def survey(self) -> list[Survey]: ...
+
+    def prepare(self, placements: list[Placement], blocks: int, host_blocks: int) -> list[bytes]:
+        """Loads the weights, and returns identities."""
+
+    def begin(self, identity: bytes, on_failure: Callable[[str], None]) -> None: ...
+
+    def on_disk(self, key: bytes) -> bool: ...
+
+    def move(self, transfers: Sequence[Transfer], loaded: Callable[[int, int], None]) -> None:
+        """`loaded` gets a request's id and its count of good blocks, on another thread."""
+
+    def statuses(self) -> list[Status]:
+        """Final once the ranks are closed, and until then perhaps a moment old."""
+
+    def close(self, hurry: bool) -> None: ...

@@ -1,0 +1,52 @@
+"""A single rank, in the driver's own process."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline import machine
+from tierline.backends.interface import Draw, Outcome, Pending
+from tierline.cluster.placement import Placement
+from tierline.core.plan import Plan
+from tierline.core.transfers import Transfer
+from tierline.runtime.ranks.messages import Status, Survey
+from tierline.runtime.ranks.rank import Rank
+
+
+class LocalRank:
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self._peak_bytes = 0
+
+    def survey(self) -> list[Survey]:
+        return [self.rank.survey()]
+
+    def prepare(self, placements: list[Placement], blocks: int, host_blocks: int) -> list[bytes]:
+        return [self.rank.prepare(placements[0], blocks, host_blocks)]
+
+    def begin(self, identity: bytes, on_failure: Callable[[str], None]) -> None:
+        self.rank.begin(identity)
+
+    def start(
+        self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
+    ) -> Pending:
+        outcomes = cast(list[Outcome], self.rank.run(plan, draws, logits))
+        return lambda: outcomes
+
+    def cancel(self) -> None:
+        self.rank.backend.cancel()
+
+    def on_disk(self, key: bytes) -> bool:
+        return self.rank.disk is not None and self.rank.disk.has(key)
+
+    def move(self, transfers: Sequence[Transfer], loaded: Callable[[int, int], None]) -> None:
+        self.rank.move(transfers, loaded)
+
+    def statuses(self) -> list[Status]:
+        return [self.rank.status(self._peak_bytes)]
+
+    def close(self, hurry: bool) -> None:
+        self._peak_bytes = machine.peak_memory()
+        self.rank.close(hurry)

@@ -1,0 +1,156 @@
+"""What a driver and its ranks say to each other, as typed MessagePack. Nothing is ever pickled."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from tierline.backends.interface import ADJUSTMENT, Draw, Outcome
+from tierline.cluster.placement import Placement
+from tierline.core.plan import Plan
+from tierline.core.transfers import Exchange, Load, Save, Transfer
+from tierline.machine import Memory, Processors
+from tierline.model.layout import Layout
+from tierline.storage.disk import DiskCounters
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Open(_Message):
+    """Find the checkpoint, and answer with a Survey."""
+
+    settings: dict[str, Any]
+    origins: dict[str, str]
+    layout: Layout
+
+
+class Survey(_Message):
+    """What a rank needs and what its host has."""
+
+    host: str
+    node: int  # the same for ranks that share memory
+    processors: Processors
+    memory: Memory
+    gpus: int
+    kernel_target: str
+    dtype: str
+    weight_bytes: int
+    scratch_bytes: int
+    block_bytes: int
+    model_digest: bytes  # of the architecture and the tensors' names, shapes and types
+    files_digest: bytes  # equal only for the very same files
+
+
+class Compare(_Message):
+    """Hash one of several parts of the checkpoint, and answer with Digests."""
+
+    parts: list[tuple[int, int]]  # for each rank, its part and how many there are
+
+
+class Digests(_Message):
+    by_tensor: dict[str, bytes]
+
+
+class Prepare(_Message):
+    """Load the weights, and answer with Prepared."""
+
+    placements: list[Placement]
+    blocks: int
+    host_blocks: int
+
+
+class Prepared(_Message):
+    identity: bytes  # of this rank's part of a block; empty without a disk tier
+
+
+class Begin(_Message):
+    """Start the disk tier under the whole model's identity, and answer with Done."""
+
+    identity: bytes
+
+
+class Step(_Message):
+    """The ranks of the last stage answer with Drawn."""
+
+    plan: Plan
+    draws: list[Draw]
+    return_logits: bool
+
+
+class Drawn(_Message):
+    outcomes: list[tuple[int, Outcome]]  # each after its draw's index
+    logits: bytes
+
+
+class Move(_Message):
+    """Every rank answers each Load with Arrived."""
+
+    transfers: list[tuple[Exchange | None, Save | None, Load | None]]
+
+    @classmethod
+    def of(cls, transfers: Sequence[Transfer]) -> "Move":
+        return cls(
+            [
+                (
+                    t if isinstance(t, Exchange) else None,
+                    t if isinstance(t, Save) else None,
+                    t if isinstance(t, Load) else None,
+                )
+                for t in transfers
+            ]
+        )
+
+    def unpacked(self) -> list[Transfer]:
+        return [transfer for choice in self.transfers for transfer in choice if transfer]
+
+
+class Arrived(_Message):
+    request_id: int
+    blocks: int
+
+
+class Close(_Message):
+    """Flush the disk tier, and answer with Done."""
+
+    hurry: bool
+
+
+class Status(_Message):
+    """Comes before each Done, and now and then while it changes."""
+
+    peak_bytes: int
+    disk: DiskCounters = msgspec.field(default_factory=DiskCounters)
+    folder_blocks: int = 0  # of every rank and model
+    blocks_at_start: int = 0
+    others_at_start: int = 0
+
+
+class Done(_Message):
+    pass
+
+
+class Notice(_Message):
+    level: int
+    text: str
+
+
+class Refusal(_Message):
+    """In place of an answer, before any Step."""
+
+    reason: str
+
+
+Order: TypeAlias = Open | Compare | Prepare | Begin | Step | Move | Close
+Reply: TypeAlias = Survey | Digests | Prepared | Drawn | Arrived | Status | Done | Notice | Refusal
+
+
+def _adjustments(kind: type, raw: bytes) -> Any:
+    return np.frombuffer(raw, ADJUSTMENT)
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=lambda adjustments: adjustments.tobytes()).encode
+decode_order = msgspec.msgpack.Decoder(Order, dec_hook=_adjustments).decode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode

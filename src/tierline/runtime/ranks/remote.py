@@ -1,0 +1,130 @@
+"""Several ranks, each in a process of its own."""
+
+import contextlib
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.backends.interface import Draw, Outcome, Pending, StepCancelled
+from tierline.cluster.placement import Placement
+from tierline.config.resolve import Configuration
+from tierline.core.plan import Plan
+from tierline.core.transfers import Save, Transfer
+from tierline.errors import EngineError
+from tierline.model.layout import Layout
+from tierline.runtime.disk_tier import folder_at, namespace_of
+from tierline.runtime.ranks import messages
+from tierline.runtime.ranks.agreement import check_agreement
+from tierline.runtime.ranks.connection import Connection
+from tierline.runtime.ranks.messages import Status, Survey
+from tierline.storage.block_file import name_of
+from tierline.weights.repository import Repository
+
+_HURRIED_SECONDS = 0.4
+_RECENT_SAVES = 1 << 12
+
+
+def _portable(config: Configuration, repository: Repository) -> dict[str, Any]:
+    """The settings as they read from any working folder, with the hub's revision pinned."""
+    values = config.as_json()
+    cache = values["kv_cache_config"]
+    if repository.folder:
+        values["model"] = str(repository.folder.absolute())
+    values["revision"] = None if repository.folder else repository.revision
+    for block, name in ((values, "download_dir"), (cache, "disk_cache_path")):
+        block[name] = block[name] and str(folder_at(block[name]).path)
+    return values | {"skip_tokenizer_init": True, "generation_config": "trtllm"}
+
+
+class RemoteRanks:
+    def __init__(self, config: Configuration, repository: Repository, layout: Layout) -> None:
+        self._layout, self._settings = layout, _portable(config, repository)
+        self._origins = dict(config.origins)
+        self._connection = Connection(layout.size)
+        self._running = self._closed = False
+        self._arrivals: dict[int, list[int]] = {}
+        self._recent: OrderedDict[bytes, None] = OrderedDict()  # saves that may still be queued
+
+    def survey(self) -> list[Survey]:
+        ask = self._connection.ask
+        surveys = ask(messages.Open(self._settings, self._origins, self._layout), Survey)
+        check_agreement(self._settings["model"], surveys, partial(ask, kind=messages.Digests))
+        return surveys
+
+    def prepare(self, placements: list[Placement], blocks: int, host_blocks: int) -> list[bytes]:
+        order = messages.Prepare(placements, blocks, host_blocks)
+        return [reply.identity for reply in self._connection.ask(order, messages.Prepared)]
+
+    def begin(self, identity: bytes, on_failure: Callable[[str], None]) -> None:
+        self._namespace = namespace_of(identity, 0)
+        self._folder = folder_at(self._settings["kv_cache_config"]["disk_cache_path"] or "")
+        self._connection.on_failure = on_failure
+        self._connection.ask(messages.Begin(identity), messages.Done)
+        self._running = True
+
+    def start(
+        self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
+    ) -> Pending:
+        self._connection.send(messages.Step(plan, list(draws), logits is not None))
+        return partial(self._collect, len(draws), logits)
+
+    def cancel(self) -> None:
+        self._connection.interrupt()
+
+    def on_disk(self, key: bytes) -> bool:
+        """Judges by rank 0, which is on this host. The load tells whether all have their part."""
+        path = self._folder.path_of(name_of(self._namespace, key))
+        return key in self._recent or os.access(path, os.F_OK)
+
+    def move(self, transfers: Sequence[Transfer], loaded: Callable[[int, int], None]) -> None:
+        self._recent.update((t.key, None) for t in transfers if isinstance(t, Save))
+        while len(self._recent) > _RECENT_SAVES:
+            self._recent.popitem(last=False)
+        self._connection.on_arrived = partial(self._hear_load, loaded)
+        self._connection.send(messages.Move.of(transfers))
+
+    def statuses(self) -> list[Status]:
+        return list(self._connection.statuses)
+
+    def close(self, hurry: bool) -> None:
+        if self._closed:
+            return
+        self._closed, connection, flushed = True, self._connection, False
+        deadline = time.monotonic() + _HURRIED_SECONDS if hurry else None
+        try:
+            with contextlib.suppress(EngineError):
+                if self._running:
+                    connection.send(messages.Close(hurry))
+                    flushed = all(self._is_done(r, deadline) for r in range(self._layout.size))
+        finally:
+            connection.close(hurry or not flushed)
+
+    def _is_done(self, rank: int, deadline: float | None) -> bool:
+        """Passes over the answers to steps that were cancelled."""
+        while not isinstance(self._connection.answer(rank, deadline), messages.Done):
+            if deadline and time.monotonic() > deadline:
+                return False
+        return True
+
+    def _collect(self, count: int, logits: NDArray[np.float32] | None) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        for rank in self._layout.ranks_of(self._layout.stages - 1):
+            if not isinstance(drawn := self._connection.answer(rank), messages.Drawn):
+                raise StepCancelled
+            outcomes.update(drawn.outcomes)
+            if logits is not None and drawn.outcomes:
+                rows = np.frombuffer(drawn.logits, np.float32).reshape(len(drawn.outcomes), -1)
+                logits.reshape(count, -1)[[index for index, _ in drawn.outcomes]] = rows
+        return [outcomes[index] for index in range(count)]
+
+    def _hear_load(self, loaded: Callable[[int, int], None], arrived: messages.Arrived) -> None:
+        counts = self._arrivals.setdefault(arrived.request_id, [])
+        counts.append(arrived.blocks)
+        if len(counts) == self._layout.size:
+            loaded(arrived.request_id, min(self._arrivals.pop(arrived.request_id)))

@@ -1,0 +1,149 @@
+"""The process of one rank: it does what each driver in turn says."""
+
+import contextlib
+import logging
+import os
+import socket
+import sys
+import time
+
+import numpy as np
+
+from tierline import machine
+from tierline.cluster.link import Link
+from tierline.cluster.mesh import Mesh
+from tierline.cluster.signals import Signals
+from tierline.cluster.station import Station
+from tierline.config.resolve import Configuration
+from tierline.config.settings import Settings
+from tierline.errors import InputError
+from tierline.runtime.disk_tier import folder_at
+from tierline.runtime.model import Model
+from tierline.runtime.ranks import messages
+from tierline.runtime.ranks.agreement import tensor_digests
+from tierline.runtime.ranks.messages import Order, Reply
+from tierline.runtime.ranks.rank import Rank
+from tierline.storage.folder import SCRATCH_PREFIX
+from tierline.storage.maintenance import clear_abandoned_scratch
+
+_STATUS_SECONDS = 0.2
+
+
+class _Session(logging.Handler):
+    """One driver's use of this rank. Warnings go to that driver."""
+
+    def __init__(self, station: Station) -> None:
+        super().__init__(logging.WARNING)
+        self._station = station
+        self._rank: Rank | None = None
+        self._disk_path: str | None = None
+        self._reported, self._reported_at = messages.Status(0), 0.0
+
+    def serve(self, first: bytes) -> None:
+        message: bytes | None = first
+        while message is not None:
+            try:
+                self._obey(messages.decode_order(message))
+            except InputError as error:
+                self._reply(messages.Refusal(str(error)))
+            message = self._station.receive()
+        self._let_go(hurry=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._reply(messages.Notice(record.levelno, record.getMessage()))
+
+    def report_changes(self) -> None:
+        now, rank = time.monotonic(), self._rank
+        if rank and now > self._reported_at + _STATUS_SECONDS and rank.status() != self._reported:
+            self._reported, self._reported_at = rank.status(), now
+            self._report(rank)
+
+    def _reply(self, reply: Reply) -> None:
+        self._station.reply(messages.encode(reply))
+
+    def _report(self, rank: Rank) -> None:
+        with self.lock or contextlib.nullcontext():  # so that an older status never follows a newer
+            self._reply(rank.status(machine.peak_memory()))
+
+    def _obey(self, order: Order) -> None:
+        if isinstance(order, messages.Open):
+            self._rank = self._open(order)
+            self._reply(self._rank.survey())
+            return
+        rank, number = self._rank, self._station.mesh.rank
+        assert rank is not None
+        match order:
+            case messages.Step():
+                self._step(rank, order)
+            case messages.Move():
+                rank.move(order.unpacked(), lambda *loaded: self._reply(messages.Arrived(*loaded)))
+            case messages.Compare():
+                self._reply(tensor_digests(rank.weights, *order.parts[number]))
+            case messages.Prepare():
+                identity = rank.prepare(order.placements[number], order.blocks, order.host_blocks)
+                self._reply(messages.Prepared(identity))
+            case messages.Begin() | messages.Close():
+                if isinstance(order, messages.Begin):
+                    rank.begin(order.identity)
+                else:
+                    self._let_go(order.hurry)
+                self._report(rank)
+                self._reply(messages.Done())
+
+    def _open(self, order: messages.Open) -> Rank:
+        config = Configuration(Settings.model_validate(order.settings), order.origins)
+        self._disk_path = config.settings.kv_cache_config.disk_cache_path
+        weights = Model(config.settings).open_weights(config.settings)
+        return Rank(config, weights, order.layout, self._station.mesh)
+
+    def _step(self, rank: Rank, step: messages.Step) -> None:
+        logits = None
+        if step.return_logits and rank.samples:
+            logits = np.empty((len(step.draws), rank.weights.program.spec.vocab_size), np.float32)
+        outcomes = rank.run(step.plan, step.draws, None if logits is None else logits.reshape(-1))
+        if rank.samples:
+            own = [(index, outcome) for index, outcome in enumerate(outcomes) if outcome]
+            rows = b"" if logits is None else logits[[index for index, _ in own]].tobytes()
+            self._reply(messages.Drawn(own, rows))
+
+    def _let_go(self, hurry: bool) -> None:
+        rank, self._rank = self._rank, None
+        if rank:
+            rank.close(hurry)
+        # The driver can remove a scratch tier on its own host only.
+        if self._disk_path and (path := folder_at(self._disk_path).path).name.startswith(
+            SCRATCH_PREFIX
+        ):
+            clear_abandoned_scratch(path.parent)
+
+
+def _serve(station: Station) -> None:
+    logger, cpus = logging.getLogger("tierline"), machine.allowed_cpus()
+    while not station.finished:
+        if (first := station.receive()) is not None:
+            session = _Session(station)
+            logger.addHandler(session)
+            station.on_tick = session.report_changes
+            session.serve(first)
+            logger.removeHandler(session)
+            machine.bind(cpus)
+        if not station.finished:
+            station.end_session()
+    station.leave()
+
+
+def main(descriptor: int) -> None:
+    supervisor, signals = Link(socket.socket(fileno=descriptor)), Signals()
+    try:
+        station = Station(Mesh(), supervisor, signals)
+    except InputError as error:
+        supervisor.tell(fault=str(error))
+        os._exit(1)  # an orderly exit would wait for the other ranks
+    try:
+        _serve(station)
+    except BaseException as error:
+        station.fail_in_turn(error)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

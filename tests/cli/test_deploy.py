@@ -1,0 +1,109 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+# config/crd/bases/leaderworkerset.x-k8s.io_leaderworkersets.yaml of kubernetes-sigs/lws.
+CRD = Path(__file__).parents[3] / "shared/data/leaderworkerset_crd.yaml"
+CRD = Path(os.environ.get("TIERLINE_LWS_CRD", CRD))
+AWKWARD = [
+    *("a b", "it's", '"q"', "$HOME", "$(LWS_GROUP_SIZE)", "$$", "$$$(x)", "`id`", "a;b", "*", "\\"),
+    *("on", "null", "1e3", "010", "", " x ", "a: b", "#c", "---", "l1\n#SBATCH --nodes=9\n", "\t"),
+    *("--help", "--", "é✓😀", "\x1b[0m", "\u2028\x85", "long " * 100),
+]
+
+
+def as_kubernetes_expands(text):
+    return re.sub(r"\$\$|\$\([^)]*\)", lambda match: "$" if match[0] == "$$" else "EXPANDED", text)
+
+
+@pytest.fixture
+def manifest(tierline):
+    shape = "--nodes=2", "--ranks-per-node=4", "--cpus-per-rank=3", "--memory=10Gi", "--name=no"
+    shared = "--volume=models:/models:ro", "--volume=results:/out dir", "--env=A=$(B) on"
+    done = tierline("deploy", "lws", *shape, *shared, "--namespace=010", "--", "echo", *AWKWARD)
+    assert done.status == 0, done.err
+    return list(yaml.safe_load_all(done.out))
+
+
+def test_the_manifest(manifest):
+    group, policy = manifest
+    template = group["spec"]["leaderWorkerTemplate"]
+    [container] = template["workerTemplate"]["spec"]["containers"]
+    assert group["metadata"] == policy["metadata"] == {"name": "no", "namespace": "010"}
+    assert template["size"] == 2
+    assert container["command"][:5] == ["tierline", "launch", "--lws", "--ranks-per-node", "4"]
+    assert container["command"][-2].startswith("/out dir/.no-")
+    assert list(map(as_kubernetes_expands, container["args"])) == ["echo", *AWKWARD]
+    assert container["env"][0]["valueFrom"] == {
+        "secretKeyRef": {"name": "no-token", "key": "token"}
+    }
+    assert as_kubernetes_expands(container["env"][1]["value"]) == "$(B) on"
+    assert container["resources"]["limits"] == {"cpu": "12", "memory": "10240Mi"}
+    own = {"matchLabels": {"leaderworkerset.sigs.k8s.io/name": "no"}}
+    assert policy["spec"]["podSelector"] == own
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own}]}]
+
+
+def strict(schema):
+    """As `kubectl --validate=strict` reads it: an unknown field is an error."""
+    if not isinstance(schema, dict):
+        return schema
+    own = {key: strict(value) for key, value in schema.items()}
+    closed = own.get("type") == "object" and "properties" in own
+    return {"additionalProperties": False, **own} if closed else own
+
+
+@pytest.mark.skipif(not CRD.exists(), reason=f"needs the LeaderWorkerSet CRD at {CRD}")
+def test_the_manifest_is_valid_under_the_crd(manifest):
+    [version] = yaml.load(CRD.read_text(), yaml.CSafeLoader)["spec"]["versions"]
+    validator = jsonschema.Draft7Validator(strict(version["schema"]["openAPIV3Schema"]))
+    validator.validate(manifest[0])
+    manifest[0]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["volume"] = []
+    assert not validator.is_valid(manifest[0])
+
+
+def test_the_script_passes_arguments_on_as_they_are(tierline, tmp_path):
+    flags = "--nodes=2", "--ranks-per-node=4", "--time=1:00:00", "--workdir=/a b", "--env=A=$(id) '"
+    script = tierline("deploy", "slurm", *flags, "--", "echo", *AWKWARD).out
+    directives = script.partition("set -euo")[0]
+    assert "#SBATCH --nodes=2\n#SBATCH --ntasks-per-node=4\n" in directives
+    assert "--nodes=9" not in directives
+    show = "import json, os, sys; print(json.dumps([os.environ['A'], *sys.argv[1:]]))"
+    (srun := tmp_path / "srun").write_text(f"#!{sys.executable}\n{show}")
+    srun.chmod(0o755)
+    seen = json.loads(subprocess.check_output(["/bin/bash", "-c", script], env={"PATH": tmp_path}))
+    assert seen[0] == "$(id) '"
+    assert seen[seen.index("--chdir=/a b") + 1 :] == ["tierline", "launch", "--", "echo", *AWKWARD]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("lws", "--name=Upper"),
+        ("lws", "--secret=a\nb"),
+        ("lws", "--volume=claim"),
+        ("lws", "--volume=a:/x", "--volume=b:/x/"),
+        ("lws", "--memory=32"),
+        ("lws", "--env=TIERLINE_JOIN_TOKEN=x"),
+        ("slurm", "--partition=a\nreboot"),
+        ("slurm", "--env=A;B=c"),
+        ("slurm", "--volume=/a:/b"),
+        ("slurm", "--nodes=0"),
+    ],
+)
+def test_bad_flags(tierline, arguments):
+    done = tierline("deploy", *arguments, "--", "true")
+    assert (done.status, done.out) == (2, "")
+    assert arguments[-1].partition("=")[0] in done.err
+
+
+def test_a_command_that_needs_other_ranks_earns_a_warning(tierline, caplog):
+    tierline("deploy", "slurm", "--nodes=2", "--", "tierline", "bench", "--tp", "8", "--pp=2")
+    assert "needs tp x pp x cp = 16 ranks, but gets 2" in caplog.text
