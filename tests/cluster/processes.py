@@ -28,7 +28,7 @@ class Started:
         self._mark, self._log = uuid.uuid4().hex, log
         path = f"{BIN}:{os.environ['PATH']}"
         own = {**os.environ, "PATH": path, "UCX_TLS": "self,sm", _MARK: self._mark, **variables}
-        with log.open("w") as output:
+        with log.open("a") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 env={name: str(value) for name, value in own.items() if value is not None},
@@ -68,11 +68,11 @@ class Started:
         ranks = self.family("tierline.runtime.ranks.worker")
         return next(process for process in ranks if process.environ()["PMI_RANK"] == str(number))
 
-    def leaves_no_orphans(self):
+    def leaves_no_orphans(self, containing=""):
         deadline = time.monotonic() + 10
-        while self.family() and time.monotonic() < deadline:
+        while self.family(containing) and time.monotonic() < deadline:
             time.sleep(0.1)
-        return not self.family()
+        return not self.family(containing)
 
     def clean_up(self):
         for process in self.family():

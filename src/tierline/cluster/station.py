@@ -5,6 +5,7 @@ every rank and their replies back. Drivers may follow one another, one session a
 """
 
 import os
+import signal
 import threading
 import time
 from collections import deque
@@ -22,12 +23,15 @@ RANK_BYTES = 4  # a reply reaches the driver after its rank's number
 _TICK = 0.05
 _SPIN_SECONDS, _LONGEST_SLEEP = 0.002, 0.01
 _ABORT_SECONDS = 0.5  # that busy ranks may hold up the end of a command that failed
+# Slurm answers a rank's death with SIGTERM for the rest, and waits long before it kills them.
+_TERMINATING_TIMEOUT = 4.0
 
 
 class _Tag(IntEnum):
     DATA = auto()
     END = auto()  # of a session; each rank answers in kind once it has let go of the model
     QUIT = auto()  # answered likewise, as the last message
+    ABORT = auto()  # not every launcher passes MPI_Abort on
     BEAT = auto()
     SIGNAL = auto()
 
@@ -109,6 +113,9 @@ class Station:
             self._status = message[0]
             self._to_rank_0(_Tag.QUIT)
             self._quitting = True
+        elif tag == _Tag.ABORT:
+            self._supervisor.tell(done=message[0])
+            self.mesh.abort(message[0])
         elif tag in (_Tag.DATA, _Tag.END):
             self._inbox.append(message if tag == _Tag.DATA else None)
 
@@ -182,6 +189,8 @@ class Station:
                 numbers.append(order["signal"])
         for number in numbers:
             self._to_rank_0(_Tag.SIGNAL, bytes([number]))
+            if number == signal.SIGTERM:
+                self._silence.timeout = min(self._silence.timeout, _TERMINATING_TIMEOUT)
         latecomer = self._driver and self._listener and wait_readable([self._listener], 0)
         self._pump()
         if latecomer and self._driver and self._listener and (other := self._listener.accept()):
@@ -199,5 +208,4 @@ class Station:
             for rank in self._peers:
                 self.mesh.send(rank, _Tag.BEAT)
         if self._status and time.monotonic() > self._quit_at + _ABORT_SECONDS:
-            self._supervisor.tell(done=self._status)
-            self.mesh.abort(self._status)
+            self._to_all(_Tag.ABORT, bytes([self._status]))

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from tierline.cluster import environment
@@ -59,6 +60,15 @@ class _Owner:
         self._link.close()
 
 
+def _terminate_slurm_step() -> None:
+    """srun leaves the other ranks running, unless it was given --kill-on-bad-exit."""
+    with contextlib.suppress(KeyError, OSError, subprocess.TimeoutExpired):
+        # Under another parent, the step may be the user's shell.
+        if Path(f"/proc/{os.getppid()}/comm").read_text().strip() == "slurmstepd":
+            step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+            subprocess.run(["scancel", "--signal=TERM", step], capture_output=True, timeout=2)
+
+
 class _Supervisor:
     def __init__(self, start_client: Callable[[int, str], _Client], start_seconds: float) -> None:
         self._start_client, self._start_seconds = start_client, start_seconds
@@ -83,6 +93,7 @@ class _Supervisor:
         except EngineError as fault:
             # In one write, since the ranks share the stream.
             os.write(2, f"{ERROR_PREFIX}{printable(str(fault))}\n".encode())
+            _terminate_slurm_step()
             time.sleep(0.2)  # the launcher may stop passing output on once this process ends
             return 1
         finally:
