@@ -1,27 +1,42 @@
 """Two ranks of one thread against one rank of two: python -m benchmarks.ranks"""
 
+import random
+import time
+from contextlib import ExitStack
 from statistics import median
 
 import click
 
 from benchmarks.workloads import BATCH, DEFAULT_MODEL, Workload, run_tierline
+from tierline import LLM, SamplingParams
+from tierline.logs import show_logs
 
 ONE_RANK = "one rank"
 LAYOUTS = {
-    ONE_RANK: ("--num_threads=2",),
-    **{f"{kind}=2": (f"--{kind}=2", "--num_threads=1") for kind in ("tp", "pp", "cp")},
+    ONE_RANK: {"num_threads": 2},
+    "tp=2": {"tensor_parallel_size": 2, "num_threads": 1},
+    "pp=2": {"pipeline_parallel_size": 2, "num_threads": 1},
+    "cp=2": {"context_parallel_size": 2, "num_threads": 1},
 }
 
 
 def speed(model: str, rounds: int) -> None:
-    rates: dict[str, list[float]] = {name: [] for name in LAYOUTS}
-    digests = set()
-    for _ in range(rounds):
-        for name, flags in LAYOUTS.items():
-            report = run_tierline(model, BATCH, *flags)
-            rates[name].append(report["performance"]["system_output_throughput_tok_s"])
-            digests.add(report["output_digest"])
-    assert len(digests) == 1
+    """All stay loaded, so that a round is short and its runs meet the same noise."""
+    rng, rates = random.Random(0), {name: [] for name in LAYOUTS}
+    params = SamplingParams(temperature=0, max_tokens=BATCH.output_tokens, ignore_eos=True)
+    with ExitStack() as stack:
+        llms = {name: stack.enter_context(LLM(model, **own)) for name, own in LAYOUTS.items()}
+        for _ in range(rounds):
+            prompts = [
+                rng.choices(range(1000), k=BATCH.input_tokens) for _ in range(BATCH.requests)
+            ]
+            outputs = []
+            for name in rng.sample(list(llms), len(llms)):
+                start = time.perf_counter()
+                outputs.append([result.outputs for result in llms[name].generate(prompts, params)])
+                rates[name].append(BATCH.rate(time.perf_counter() - start))
+                llms[name].reset_prefix_cache()
+            assert all(own == outputs[0] for own in outputs)
     for name, values in rates.items():
         share = median(values) / median(rates[ONE_RANK])
         spread = f"{min(values):.0f} to {max(values):.0f}"
@@ -30,8 +45,10 @@ def speed(model: str, rounds: int) -> None:
 
 def memory(model: str) -> None:
     reports = {
-        name: run_tierline(model, Workload("short", 1, 8, 1), *flags)
-        for name, flags in LAYOUTS.items()
+        name: run_tierline(
+            model, Workload("short", 1, 8, 1), *(f"--set={k}={v}" for k, v in own.items())
+        )
+        for name, own in LAYOUTS.items()
     }
     whole = reports[ONE_RANK]["memory"]["weight_bytes"]
     for name, report in reports.items():
@@ -43,8 +60,9 @@ def memory(model: str) -> None:
 @click.command(context_settings={"show_default": True})
 @click.option("--model", default=DEFAULT_MODEL)
 @click.option("--memory-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-@click.option("--rounds", default=7)
+@click.option("--rounds", default=11)
 def ranks(model: str, memory_model: str, rounds: int) -> None:
+    show_logs("error")
     speed(model, rounds)
     memory(memory_model)
 

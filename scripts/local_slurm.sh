@@ -47,7 +47,7 @@ munged --force --socket="$state/munge.socket" --key-file="$state/munge.key" \
   --pid-file="$state/munge.pid" --seed-file="$state/munge.seed" --log-file="$state/munge.log"
 slurmctld
 for node in node1 node2; do
-  unshare --uts sh -c "hostname $node && slurmd -N $node"
+  unshare --uts --mount sh -ec "hostname $node; mount -t tmpfs shm /dev/shm; slurmd -N $node"
 done
 
 for _ in $(seq 60); do

@@ -62,9 +62,9 @@ def _layer_cost(spec: ModelSpec, layer: int) -> int:
 
 
 def balanced_stages(spec: ModelSpec, stages: int) -> tuple[int, ...]:
-    """The output layer counts half, since it costs much in generation and nothing in prompts."""
+    """Balanced for generation, where every token passes the output layer too."""
     before = [0, *accumulate(_layer_cost(spec, layer) for layer in range(spec.layers))]
-    total = before[-1] + spec.vocab_size * spec.hidden_size // 2
+    total = before[-1] + spec.vocab_size * spec.hidden_size
     cuts = [0]
     for stage in range(1, stages):
         allowed = range(cuts[-1] + 1, spec.layers - (stages - stage) + 1)
