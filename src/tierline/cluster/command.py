@@ -61,7 +61,7 @@ def _keep(orders: int, arguments: list[str]) -> int:
     except OSError as error:
         return report_unstartable(arguments, error)
     while command.poll() is None:
-        if not wait_readable([orders], 0.05):
+        if not wait_readable([orders], 0.1):
             continue
         if order := os.read(orders, 1):
             os.killpg(0, order[0])

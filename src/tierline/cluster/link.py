@@ -38,6 +38,10 @@ class Link:
     def fileno(self) -> int:
         return self.socket.fileno()
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._outgoing)
+
     def send(self, message: bytes, wait: bool = True) -> None:
         """Without `wait`, what does not fit now is left for `flush`."""
         with self._sending:

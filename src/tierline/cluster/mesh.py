@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tierline.cluster import environment
+from tierline.cluster.doorbell import Doorbell
 from tierline.errors import InputError
 from tierline.version import __version__
 
@@ -65,6 +66,8 @@ class Mesh:
         self.node: int = local.group.Translate_ranks([0], world.group)[0]  # its host's first rank
         local.Free()
         self._control, self._tensors = world.Dup(), world.Dup()
+        self.doorbell = Doorbell()
+        self._bells = self._gather(self.doorbell.address)
         self._status = mpi.Status()
         self._sends: list[Any] = []
         self._receives: dict[int, deque[tuple[Any, int, bytearray]]] = {}
@@ -83,9 +86,17 @@ class Mesh:
     def send(self, rank: int, tag: int, message: bytes = b"") -> None:
         self._sends.append(self._control.Isend(message, rank, tag))
 
+    def ring(self, rank: int) -> bool:
+        """Wakes the rank, and returns whether it is near enough for that."""
+        return self.doorbell.ring(self._bells[rank])
+
     @property
     def sending(self) -> bool:
         return bool(self._sends)
+
+    @property
+    def receiving(self) -> bool:
+        return any(self._receives.values())
 
     def take(self) -> Iterator[tuple[int, int, bytes]]:
         """The source, tag and bytes of each message that has arrived, in its sender's order."""

@@ -20,9 +20,10 @@ from tierline.cluster.signals import Signals
 from tierline.cluster.silence import Silence
 
 RANK_BYTES = 4  # a reply reaches the driver after its rank's number
-_TICK = 0.05
-_SPIN_SECONDS, _LONGEST_SLEEP = 0.002, 0.01
-_ABORT_SECONDS = 0.5  # that busy ranks may hold up the end of a command that failed
+_TICK = 0.2
+_SPIN_SECONDS = 0.002  # bridges the gap between two steps
+_LONGEST_POLL, _LONGEST_SLEEP = 0.02, 0.5  # without and with a doorbell
+_ABORT_SECONDS = 0.3  # that busy ranks may hold up the end of a command that failed
 # Slurm answers a rank's death with SIGTERM for the rest, and waits long before it kills them.
 _TERMINATING_TIMEOUT = 4.0
 
@@ -44,6 +45,7 @@ class Station:
         self._supervisor, self._signals = supervisor, signals
         self._peers = [0] if mesh.rank else list(range(1, mesh.size))
         self._silence = Silence(self._peers, environment.silence_timeout())
+        self._polls = not all(mesh.ring(peer) for peer in self._peers)
         self._lock = threading.RLock()
         self._inbox: deque[bytes | None] = deque()
         self._status: int | None = None  # the command's, once it has ended
@@ -71,15 +73,18 @@ class Station:
                 if self._quitting and not (self._unanswered or self.mesh.sending):
                     self.finished = True
                     return None
-                driver = self._driver
+                under_way = self.mesh.sending or self.mesh.receiving or self._owes_driver()
+                sources = [own.fileno() for own in (self.mesh.doorbell, self._door()) if own]
             waited = time.monotonic() - start
-            pause = min(waited / 64, _LONGEST_SLEEP)
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
-            elif driver and pause > 1e-3 and (descriptor := driver.fileno()) >= 0:
-                wait_readable([descriptor], pause)
-            else:
+                continue
+            pause = min(waited / 64, _LONGEST_POLL) if under_way or self._polls else _LONGEST_SLEEP
+            if pause < 1e-3:  # finer than poll() can wait
                 time.sleep(pause)
+            elif wait_readable(sources, pause):
+                self.mesh.doorbell.clear()
+                start = time.monotonic()
 
     def reply(self, message: bytes) -> None:
         """May be called from any thread."""
@@ -102,11 +107,17 @@ class Station:
                 self._hear_rank(0, tag, message)
             elif not self._quitting:
                 self.mesh.send(0, tag, message)
+                self.mesh.ring(0)
 
     def _to_all(self, tag: _Tag, message: bytes = b"") -> None:
         for rank in self._peers:
             self.mesh.send(rank, tag, message)
+            self.mesh.ring(rank)
         self._hear_rank_0(tag, message)
+
+    def _door(self) -> Link | Listener | None:
+        """Where rank 0 next expects to hear from a driver."""
+        return self._driver or (None if self._unanswered or self._quitting else self._listener)
 
     def _hear_rank_0(self, tag: int, message: bytes) -> None:
         if tag == _Tag.QUIT:
@@ -151,6 +162,9 @@ class Station:
             elif (driver := self._listener.accept()) and driver.tell(hosts=self.mesh.hosts):
                 self._driver = driver
 
+    def _owes_driver(self) -> bool:
+        return self._driver is not None and self._driver.has_backlog
+
     def _drop_driver(self) -> None:
         if self._driver:
             self._driver.close()
@@ -166,6 +180,8 @@ class Station:
                     if self.finished:
                         return
                     self._tick()
+                    if self._inbox or self._status is not None:
+                        self.mesh.ring(self.mesh.rank)
                 self.on_tick()
         except EOFError:
             os.write(2, f"Error: the launcher of {name} was killed\n".encode())

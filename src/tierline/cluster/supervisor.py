@@ -24,7 +24,7 @@ from tierline.logs import printable
 
 ERROR_PREFIX = "Error: "
 START_SECONDS = 600.0
-_TICK = 0.05
+_TICK = 0.1
 _LEAVE_SECONDS = 5.0
 
 
