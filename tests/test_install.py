@@ -23,3 +23,7 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job(tmp_path):
     assert not installed & {"torch", "transformers", "mpi4py"}
     command = "bench", "--model", SMOLLM, "throughput", "--num_requests=2", "--warmup=0"
     assert "Total Output Throughput" in run("clean/bin/tierline", *command)
+    ranks = subprocess.run(
+        ["clean/bin/tierline", *command, "--tp=2"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (ranks.returncode, "tierline[mpi]" in ranks.stderr) == (2, True)

@@ -5,6 +5,12 @@
 #include "require.h"
 
 namespace tierline {
+namespace {
+
+// A piece of a row that is this long, as logits are, travels as a message of its own, uncopied.
+constexpr int kDirectFloats = 8 << 10;
+
+}  // namespace
 
 template <class Action>
 void Exchanger::attempt(Worker& worker, Action action) {
@@ -38,6 +44,7 @@ void Exchanger::rethrow() const {
 void Exchanger::Staging::lay_out(const std::vector<Parcel>& parcels, const Buffer& buffer,
                                  const FindRows& find_rows) {
   lines_.clear();
+  messages_.clear();
   ends_.assign(1, 0);
   size_t size = 0;
   for (const Parcel& parcel : parcels) {
@@ -45,19 +52,26 @@ void Exchanger::Staging::lay_out(const std::vector<Parcel>& parcels, const Buffe
       rows_.clear();
       find_rows(region.rows, rows_);
       for (int row : rows_) {
-        lines_.push_back({buffer.row(row) + region.columns.begin, size, region.columns.size()});
-        size += region.columns.size();
+        const std::span piece(buffer.row(row) + region.columns.begin, region.columns.size());
+        if (region.columns.size() >= kDirectFloats) {
+          address(parcel, piece);
+        } else {
+          lines_.push_back({piece.data(), size, region.columns.size()});
+          size += piece.size();
+        }
       }
     }
     ends_.push_back(size);
   }
   if (size > floats_.size()) floats_.resize(size);
-  messages_.clear();
   for (size_t index = 0; index < parcels.size(); ++index) {
     const auto own = std::span(floats_).subspan(ends_[index], ends_[index + 1] - ends_[index]);
-    if (own.empty()) continue;
-    for (int rank : parcels[index].ranks) messages_.push_back({rank, std::as_writable_bytes(own)});
+    if (!own.empty()) address(parcels[index], own);
   }
+}
+
+void Exchanger::Staging::address(const Parcel& parcel, std::span<float> floats) {
+  for (int rank : parcel.ranks) messages_.push_back({rank, std::as_writable_bytes(floats)});
 }
 
 void Exchanger::Staging::pack(Worker& worker) {

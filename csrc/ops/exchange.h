@@ -36,6 +36,8 @@ class Exchanger {
     std::span<const Message> messages() const { return messages_; }
 
    private:
+    void address(const Parcel& parcel, std::span<float> floats);
+
     struct Line {
       float* place;
       size_t offset;
