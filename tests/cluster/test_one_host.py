@@ -152,6 +152,14 @@ def test_ranks_end_with_their_driver(start, tiny, tmp_path, number, status):
         assert json.loads((tmp_path / "report.json").read_text())["partial"]
 
 
+def test_a_rank_that_is_told_to_stop_ends_the_run(start, tiny):
+    job = start(*endless(tiny, "--tp=2")).wait_for("Loaded")
+    job.rank(1).terminate()
+    assert job.wait(10) == 1
+    assert "Error: a rank was told to stop by signal 15" in job.output
+    assert job.leaves_no_orphans()
+
+
 def test_a_stopped_rank_is_named_after_the_timeout(start, tiny):
     job = start(*endless(tiny, "--tp=2"), TIERLINE_RANK_TIMEOUT=2).wait_for("Loaded")
     job.rank(1).suspend()

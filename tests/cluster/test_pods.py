@@ -153,6 +153,16 @@ def test_a_pod_that_stays_alone_names_who_is_missing(pods, index, cause):
     assert_all_fail([pods.start(index, "--join-timeout=1", "true")], cause, 60)
 
 
+def test_an_interface_that_is_not_yet_marked_as_running(pods):
+    device = "-n", pods.names[1], "link", "set", "eth0"
+    ip(*device, "mode", "dormant", "state", "dormant")
+    jobs = pods.both("--exit-when-done", "true")
+    jobs[0].wait_for("has joined")
+    time.sleep(1.5)
+    ip(*device, "state", "up")
+    assert [job.wait() for job in jobs] == [0, 0], jobs[0].output
+
+
 def test_pods_that_disagree(pods):
     jobs = pods.start(0, "true"), pods.start(1, "true", ranks=3)
     assert_all_fail(jobs, "--ranks-per-node is 3 in worker 1 (pod-1), but 2 in the leader", 60)

@@ -3,6 +3,7 @@
 import logging
 import os
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ DEFAULT_PORT = 29600
 TICK = 0.1
 _SHORTEST_TOKEN = 16
 _MAX_PODS = 4096
+_INTERFACE_SECONDS = 5.0
 
 
 def _variable(name: str) -> str:
@@ -83,6 +85,13 @@ class Group:
         }
 
 
+def _await_running(interface: str) -> None:
+    """A new interface carries packets before it is marked as running, which libfabric needs."""
+    deadline = time.monotonic() + _INTERFACE_SECONDS
+    while not psutil.net_if_stats()[interface].isup and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 def _network_choice(own_ip: str) -> dict[str, str]:
     """TCP on the interface that the pods met on, unless the user has chosen a network for MPI."""
     if any(name.startswith(("MPIR_CVAR_CH4_NETMOD", "UCX_", "FI_")) for name in os.environ):
@@ -91,6 +100,7 @@ def _network_choice(own_ip: str) -> dict[str, str]:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == own_ip for address in addresses):
             choice["FI_TCP_IFACE"] = interface
+            _await_running(interface)
     return choice
 
 

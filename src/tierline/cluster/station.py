@@ -66,8 +66,7 @@ class Station:
         start = time.monotonic()
         while True:
             with self._lock:
-                if not self._inbox:
-                    self._pump()
+                self._pump()
                 if self._inbox:
                     return self._inbox.popleft()
                 if self._quitting and not (self._unanswered or self.mesh.sending):

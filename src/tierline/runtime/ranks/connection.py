@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from tierline.cluster import environment, link
 from tierline.cluster.job import Job, start_on_this_host
+from tierline.cluster.signals import STOPPING
 from tierline.cluster.station import RANK_BYTES
 from tierline.errors import EngineError, InputError
 from tierline.runtime.ranks.messages import (
@@ -27,6 +28,7 @@ from tierline.runtime.ranks.messages import (
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_CHECK_SECONDS = 1.5
 _GONE = "the ranks have ended; `tierline launch` has printed the cause"
 
 
@@ -109,14 +111,18 @@ class Connection:
 
     def _read(self) -> None:
         try:
+            next_check, stop = 0.0, None
             while True:
-                if message := self._link.receive(1.0):
+                if message := self._link.receive(_CHECK_SECONDS):
                     rank = int.from_bytes(message[:RANK_BYTES], "little")
                     self._take(rank, decode_reply(message[RANK_BYTES:]))
-                elif self._job:
+                if self._job and time.monotonic() > next_check:
+                    next_check = time.monotonic() + _CHECK_SECONDS
                     self._job.check()
-                if self._job and not message and (numbers := self._job.signals()):
-                    raise EngineError(f"a rank was sent signal {numbers[0]}")
+                    # One check later, in case this process had the signal too and is closing.
+                    if stop:
+                        raise EngineError(f"a rank was told to stop by signal {stop}")
+                    stop = next((n for n in self._job.signals() if n in STOPPING), None)
         except Exception as error:
             if not self._closed:
                 self.failure = self._cause() if isinstance(error, EOFError) else str(error)
