@@ -20,27 +20,24 @@ logger = logging.getLogger(__name__)
 _COMMAND_FOLLOWS = {"allow_interspersed_args": False}
 
 
-class _Matching(click.ParamType[str]):
-    name = "text"
+def _matching(pattern: str, meaning: str) -> Callable[[str], str]:
+    def text(value: str) -> str:
+        if not re.fullmatch(pattern, value, re.ASCII | re.DOTALL):
+            raise click.BadParameter(f"{shown(value)} should be {meaning}")
+        return value
 
-    def __init__(self, pattern: str, meaning: str) -> None:
-        self._pattern, self._meaning = pattern, meaning
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not re.fullmatch(self._pattern, value, re.ASCII | re.DOTALL):
-            self.fail(f"{shown(value)} should be {self._meaning}", param, ctx)
-        return str(value)
+    return text
 
 
 # A pod's name and labels add to the group's name, and may have 63 characters.
-_NAME = _Matching(
+_NAME = _matching(
     "[a-z]([-a-z0-9]{0,38}[a-z0-9])?", "up to 40 small letters, digits and hyphens, from a letter"
 )
 _OBJECT = "[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
-_OBJECT_NAME = _Matching(_OBJECT, "small letters, digits, dots and hyphens")
-_WORD = _Matching(r"[\w.,:+-]+", "letters, digits and . , : + - _ alone")
-_IMAGE = _Matching("[!-~]+", "an image's name, without spaces")
-_VARIABLE = _Matching(r"[A-Za-z_]\w*=.*", "NAME=VALUE")
+_OBJECT_NAME = _matching(_OBJECT, "small letters, digits, dots and hyphens")
+_WORD = _matching(r"[\w.,:+-]+", "letters, digits and . , : + - _ alone")
+_IMAGE = _matching("[!-~]+", "an image's name, without spaces")
+_VARIABLE = _matching(r"[A-Za-z_]\w*=.*", "NAME=VALUE")
 
 
 def _common_options() -> Callable[[F], F]:
@@ -104,7 +101,7 @@ def deploy() -> None:
 @click.option("--secret", type=_OBJECT_NAME, help="Has the key `token`.  [default: NAME-token]")
 @click.option(
     "--volume",
-    type=_Matching(f"{_OBJECT}:/[^:]+(:ro)?", "CLAIM:/PATH or CLAIM:/PATH:ro"),
+    type=_matching(f"{_OBJECT}:/[^:]+(:ro)?", "CLAIM:/PATH or CLAIM:/PATH:ro"),
     metavar="CLAIM:PATH[:ro]",
     multiple=True,
     help="A PersistentVolumeClaim that every pod mounts, for models and reports.",
@@ -128,7 +125,7 @@ def lws(
 @click.option("--image", type=_IMAGE, help="Run in this container, through Pyxis.")
 @click.option(
     "--volume",
-    type=_Matching("/[^:,]*:/[^:,]+(:ro)?", "/FOLDER:/PATH or /FOLDER:/PATH:ro"),
+    type=_matching("/[^:,]*:/[^:,]+(:ro)?", "/FOLDER:/PATH or /FOLDER:/PATH:ro"),
     metavar="FOLDER:PATH[:ro]",
     multiple=True,
     help="A shared folder to mount in the container.",
