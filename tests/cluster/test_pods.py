@@ -4,15 +4,18 @@ import json
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.cluster.processes import bench, endless
+from tierline.cluster import join
 
 TOKEN = "a token of the right length"
 ADDRESSES = "10.77.0.1", "10.77.0.2"
@@ -253,3 +256,15 @@ def test_a_bad_environment(start, variables, message):
     )
     assert job.wait() == 2
     assert message in job.output
+
+
+def test_a_last_message_arrives_though_replies_are_unread():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        admitted = pool.submit(lambda: join.admit(server.accept()[0], TOKEN.encode()))
+        worker = join.approach(socket.create_connection(server.getsockname()), TOKEN.encode())
+        worker.tell(signals=[])
+        admitted.result().tell(leaving=True)
+        parting = pool.submit(join.part_from, [admitted.result()], end=143)
+        assert [worker.hear(5), worker.hear(5)] == [{"leaving": True}, {"end": 143}]
+        worker.link.close()
+        parting.result()

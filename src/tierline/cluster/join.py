@@ -8,11 +8,14 @@ import hmac
 import json
 import secrets
 import socket
+import time
+from collections.abc import Iterable
 from typing import Any
 
 from tierline.cluster.link import Link
 
 HANDSHAKE_SECONDS = 5.0
+_PARTING_SECONDS = 1.0
 _MAX_MESSAGE_BYTES = 1 << 16
 _SIZE = 32  # of a nonce, and of a signature
 _REFUSED = b"refused"
@@ -49,6 +52,21 @@ class Channel:
         if not hmac.compare_digest(message[:_SIZE], expected):
             raise EOFError
         return dict(json.loads(body))
+
+
+def part_from(channels: Iterable[Channel], **last_message: Any) -> None:
+    """Waits a moment for the others to close first.
+
+    Closing with their messages unread would reset the connection, and could lose this one.
+    """
+    channels, deadline = list(channels), time.monotonic() + _PARTING_SECONDS
+    for channel in channels:
+        channel.tell(**last_message)
+    for channel in channels:
+        with contextlib.suppress(EOFError):
+            while (left := deadline - time.monotonic()) > 0:
+                channel.link.receive(left)
+        channel.link.close()
 
 
 def _expect(link: Link) -> bytes:

@@ -67,10 +67,10 @@ class Leader:
             # A benchmark exits with 1 when some requests failed, which a rerun would repeat.
             finished = status == 0 or (status == 1 and "bench" in self._arguments[:4])
             if self._signalled or not finished:
-                self._tell_all(end=status)
+                self._part(end=status)
                 return status
             self._mark_done()
-        self._tell_all(end=status, hold=self._holds)
+        self._part(end=status, hold=self._holds)
         return self._hold(status) if self._holds else status
 
     def _work(self) -> int:
@@ -81,7 +81,7 @@ class Leader:
             except _Stopped as stopped:
                 return 128 + int(stopped.args[0])
             except EngineError as fault:
-                self._tell_all(end=1, cause=str(fault)[:2000])
+                self._part(end=1, cause=str(fault)[:2000])
                 raise
 
     def _gather(self) -> None:
@@ -152,8 +152,7 @@ class Leader:
             self._accept(1.0)
             while not self._admitted.empty():
                 channel, _ = self._admitted.get()
-                channel.tell(end=status, hold=True)
-                channel.link.close()
+                join.part_from([channel], end=status, hold=True)
         return status
 
     def _mark_done(self) -> None:
@@ -162,6 +161,9 @@ class Leader:
                 self._done_file.touch()
         except OSError as error:
             logger.warning("Cannot write %s: %s", self._done_file, error.strerror)
+
+    def _part(self, **fields: Any) -> None:
+        join.part_from((worker.channel for worker in self._workers.values()), **fields)
 
     def _tell_all(self, **fields: Any) -> None:
         for worker in self._workers.values():
@@ -207,7 +209,7 @@ class Leader:
         for term, own in self._group.terms().items():
             if (theirs := hello["terms"].get(term)) != own:
                 cause = f"{term} is {theirs} in {name}, but {own} in the leader"
-                channel.tell(end=1, cause=cause)
+                join.part_from([channel], end=1, cause=cause)
                 raise EngineError(cause)
         if self._started:
             raise EngineError(f"{name} has restarted")
