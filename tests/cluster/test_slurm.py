@@ -27,7 +27,9 @@ def submit(start, tmp_path):
         )
         (tmp_path / "job.sh").write_text(script.replace(without, ""))
         log = "--open-mode=append", f"--output={tmp_path / '0.log'}"
-        return start(CLUSTER, "sbatch", "--wait", "--quiet", *log, "job.sh", UCX_TLS=None)
+        # With no zeros in new memory, MPICH's addresses are at their longest.
+        variables = {"UCX_TLS": None, "MALLOC_PERTURB_": 85}
+        return start(CLUSTER, "sbatch", "--wait", "--quiet", *log, "job.sh", **variables)
 
     return run
 

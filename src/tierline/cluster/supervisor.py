@@ -12,10 +12,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
-from tierline.cluster import environment
+from tierline.cluster import environment, slurm
 from tierline.cluster.command import Command
 from tierline.cluster.link import Link, connect, wait_readable
 from tierline.cluster.signals import STOPPING, Signals, ending
@@ -60,28 +59,19 @@ class _Owner:
         self._link.close()
 
 
-def _terminate_slurm_step() -> None:
-    """srun leaves the other ranks running, unless it was given --kill-on-bad-exit."""
-    with contextlib.suppress(KeyError, OSError, subprocess.TimeoutExpired):
-        # Under another parent, the step may be the user's shell.
-        if Path(f"/proc/{os.getppid()}/comm").read_text().strip() == "slurmstepd":
-            step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-            subprocess.run(["scancel", "--signal=TERM", step], capture_output=True, timeout=2)
-
-
 class _Supervisor:
     def __init__(self, start_client: Callable[[int, str], _Client], start_seconds: float) -> None:
         self._start_client, self._start_seconds = start_client, start_seconds
         self._signals = Signals()
         own, theirs = socket.socketpair()
         theirs.set_inheritable(True)
-        with theirs:
+        with theirs, slurm.shorter_pmi_values() as relayed:
             # The rank needs the descriptors through which MPI talks to its launcher.
             self._rank = subprocess.Popen(
                 environment.python_module("runtime.ranks.worker", theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 close_fds=False,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **relayed},
             )
         self._link = Link(own)
         self._name = f"rank {environment.copy_number() or 0} on {socket.gethostname()}"
@@ -93,7 +83,7 @@ class _Supervisor:
         except EngineError as fault:
             # In one write, since the ranks share the stream.
             os.write(2, f"{ERROR_PREFIX}{printable(str(fault))}\n".encode())
-            _terminate_slurm_step()
+            slurm.terminate_step()
             time.sleep(0.2)  # the launcher may stop passing output on once this process ends
             return 1
         finally:
