@@ -4,13 +4,19 @@ BIN := .venv/bin
 CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out csrc/tests/%,$(CPP))
 
-.PHONY: bench test test-large lint format docs clean
+.PHONY: bench bench-gpu test test-gpu test-large lint format docs clean
 
 bench: .venv/base.stamp
 	$(BIN)/tierline bench --model $(MODEL) throughput --streaming
 
 test: .venv/dev.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+
+test-gpu: .venv/dev.stamp
+	$(BIN)/pytest -m gpu
+
+bench-gpu: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.gpu
 
 test-large: .venv/dev.stamp
 	$(BIN)/pytest -m large

@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 
 import pytest
@@ -6,9 +7,34 @@ from hypothesis import settings
 
 from tests.checkpoints import random_model, write_config, write_tokenizer
 from tierline import LLM
+from tierline.backends.choice import pytorch_sees_a_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Outside `make test-gpu`, tests see no GPU, and Triton's kernels run in its interpreter."""
+    if config.option.markexpr != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, jobs of several ranks run one at a time, and so do the builds."""
+    for item in items:
+        if item.path.parent.name == "cluster" or item.path.name == "test_ranks.py":
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+        elif item.path.name in ("test_cpp.py", "test_compile.py", "test_install.py"):
+            item.add_marker(pytest.mark.xdist_group("builds"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if item.config.option.markexpr != "gpu":
+            pytest.skip("needs a CUDA device; run `make test-gpu`")
+        if not pytorch_sees_a_gpu():
+            pytest.skip("needs a CUDA device, and a PyTorch that can use it")
 
 
 @pytest.fixture(autouse=True)

@@ -16,14 +16,15 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, Path(__file__).parents[1])
+    run("nice", sys.executable, "-m", "build", "--outdir", tmp_path, Path(__file__).parents[1])
     run(sys.executable, "-m", "venv", "clean")
     run("clean/bin/pip", "install", *tmp_path.glob("*.whl"))
     installed = {line.partition("==")[0] for line in run("clean/bin/pip", "freeze").splitlines()}
     assert not installed & {"torch", "transformers", "mpi4py"}
     command = "bench", "--model", SMOLLM, "throughput", "--num_requests=2", "--warmup=0"
     assert "Total Output Throughput" in run("clean/bin/tierline", *command)
-    ranks = subprocess.run(
-        ["clean/bin/tierline", *command, "--tp=2"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert (ranks.returncode, "tierline[mpi]" in ranks.stderr) == (2, True)
+    for flag, extra in ("--tp=2", "mpi"), ("--backend=pytorch", "torch"):
+        done = subprocess.run(
+            ["clean/bin/tierline", *command, flag], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert (done.returncode, f"tierline[{extra}]" in done.stderr) == (2, True)

@@ -1,5 +1,6 @@
 """The processors and memory that this process may use."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -114,6 +115,14 @@ def bound_to(cpus: Collection[int]) -> Iterator[None]:
     finally:
         if cpus:
             bind(before)
+
+
+def has_cuda_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def visible_gpus() -> int:

@@ -34,7 +34,7 @@ def require(*tools):
 def build(name, *options):
     folder = ROOT / "build" / name
     run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DTIERLINE_WERROR=ON", *options)
-    run("cmake", "--build", folder)
+    run("nice", "cmake", "--build", folder)
     return folder / "native_tests"
 
 

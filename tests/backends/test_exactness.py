@@ -19,6 +19,7 @@ def generate(make_llm, model, prompts, params, rounds=1, **settings):
     llm = make_llm(model, kv_cache_config=cache, **settings)
     recorder = LogitRecorder(llm)
     results = [llm.generate(prompts, params) for _ in range(rounds)][-1]
+    llm.shutdown()
     return results, recorder.rows, recorder.engine.scheduler.counters
 
 

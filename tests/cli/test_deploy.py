@@ -51,6 +51,31 @@ def test_the_manifest(manifest):
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own}]}]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "gpus"),
+    [
+        ("-- tierline bench throughput --backend pytorch", True),
+        ("-- tierline bench throughput --backend=PyTorch", True),
+        ("-- tierline generate --set backend=pytorch", True),
+        ("--gpus -- python script.py", True),
+        ("--no-gpus -- tierline bench throughput --backend pytorch", False),
+        ("-- tierline bench throughput --backend native", False),
+    ],
+)
+def test_gpus(tierline, arguments, gpus):
+    lws, slurm = (
+        tierline("deploy", kind, "--ranks-per-node=4", *arguments.split()).out
+        for kind in ("lws", "slurm")
+    )
+    pod = next(yaml.safe_load_all(lws))["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]
+    [container] = pod["containers"]
+    assert container["resources"]["limits"].get("nvidia.com/gpu") == ("4" if gpus else None)
+    assert container["image"] == ("tierline:cuda" if gpus else "tierline:latest")
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+    assert ("tolerations" in pod, "#SBATCH --gpus-per-node=4\n" in slurm) == (gpus, gpus)
+
+
 def strict(schema):
     """As `kubectl --validate=strict` reads it: an unknown field is an error."""
     if not isinstance(schema, dict):
@@ -61,10 +86,11 @@ def strict(schema):
 
 
 @pytest.mark.skipif(not CRD.exists(), reason=f"needs the LeaderWorkerSet CRD at {CRD}")
-def test_the_manifest_is_valid_under_the_crd(manifest):
+def test_the_manifest_is_valid_under_the_crd(manifest, tierline):
     [version] = yaml.load(CRD.read_text(), yaml.CSafeLoader)["spec"]["versions"]
     validator = jsonschema.Draft7Validator(strict(version["schema"]["openAPIV3Schema"]))
     validator.validate(manifest[0])
+    validator.validate(next(yaml.safe_load_all(tierline("deploy", "lws", "--gpus", "true").out)))
     manifest[0]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["volume"] = []
     assert not validator.is_valid(manifest[0])
 

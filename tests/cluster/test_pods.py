@@ -99,9 +99,13 @@ def assert_all_fail(jobs, cause, seconds=10):
         assert job.leaves_no_orphans()
 
 
-def test_two_pods_of_four_ranks_run_a_benchmark_once(pods, start, tiny, tmp_path):
-    assert start(*bench(tiny, "--report_json=one.json")).wait() == 0
-    arguments = "--done-file=done", *bench(tiny, "--tp=4", "--pp=2", "--report_json=eight.json")
+@pytest.mark.parametrize("backend", ["native", "pytorch"])
+def test_two_pods_of_four_ranks_run_a_benchmark_once(pods, start, tiny, tmp_path, backend):
+    # In float32, no greedy choice of this workload is near enough for the backends to differ.
+    command = bench(tiny, "--warmup=0", "--dtype=float32", "--set=kv_cache_dtype=float32")
+    assert start(*command, "--report_json=one.json").wait() == 0
+    layout = "--tp=4", "--pp=2", f"--backend={backend}"
+    arguments = "--done-file=done", *command, *layout, "--report_json=eight.json"
     pods.publish_leader(False)
     worker = pods.start(1, *arguments, ranks=4).wait_for("Joining")
     leader = pods.start(0, *arguments, ranks=4).wait_for("Waiting on port")
@@ -113,7 +117,7 @@ def test_two_pods_of_four_ranks_run_a_benchmark_once(pods, start, tiny, tmp_path
     one, eight = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("one", "eight"))
     assert eight["output_digest"] == one["output_digest"]
     assert [rank["host"] for rank in eight["ranks"]] == ["pod-0"] * 4 + ["pod-1"] * 4
-    assert eight["world_info"]["gpus_per_node"] == 4
+    assert (eight["world_info"]["gpus_per_node"], eight["settings"]["backend"]) == (4, backend)
     # Each of four ranks sends the next stage 36 floats for every token.
     assert pods.bytes_on_link() > 4 * 36 * 4 * 16 * (128 + 63)
 

@@ -11,6 +11,12 @@ import pytest
 from tests.cluster.processes import BIN, bench, endless
 
 CLUSTER = Path(__file__).parents[2] / "scripts/local_slurm.sh"
+# `sbatch --wait` looks only every half minute.
+SUBMIT_AND_WAIT = """
+job=$(sbatch --parsable "$@")
+while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
+scontrol show job "$job" | grep -q JobState=COMPLETED
+"""
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))),
@@ -29,7 +35,7 @@ def submit(start, tmp_path):
         log = "--open-mode=append", f"--output={tmp_path / '0.log'}"
         # With no zeros in new memory, MPICH's addresses are at their longest.
         variables = {"UCX_TLS": None, "MALLOC_PERTURB_": 85}
-        return start(CLUSTER, "sbatch", "--wait", "--quiet", *log, "job.sh", **variables)
+        return start(CLUSTER, "sh", "-ec", SUBMIT_AND_WAIT, "sh", *log, "job.sh", **variables)
 
     return run
 

@@ -9,10 +9,12 @@ from tierline.config.resolve import FIELDS, from_text, resolve
 # Each with a value that is not its default. What the applied ones do is tested where they act.
 APPLIED = """
 model=a/b tokenizer=a/b skip_tokenizer_init=true dtype=float16 revision=v1 tokenizer_revision=v1
-model_kwargs={a:1} load_format=DUMMY generation_config=auto backend=native max_batch_size=3
+model_kwargs={a:1} load_format=DUMMY generation_config=auto backend=pytorch max_batch_size=3
 max_num_tokens=3 max_seq_len=3 enable_chunked_prefill=false stream_interval=3 print_iter_log=true
 tensor_parallel_size=2 pipeline_parallel_size=2 context_parallel_size=2 pp_partition=[2]
-moe_tensor_parallel_size=1 moe_expert_parallel_size=1
+moe_tensor_parallel_size=1 moe_expert_parallel_size=1 gpus_per_node=4
+kv_cache_config: free_gpu_memory_fraction=0.5 max_gpu_total_bytes=1GiB
+cuda_graph_config: batch_sizes=[1,2] max_batch_size=3 enable_padding=false
 kv_cache_config: enable_block_reuse=false max_tokens=64 tokens_per_block=64 dtype=FLOAT16
 kv_cache_config: host_cache_size=1GiB disk_cache_size=2GiB disk_cache_path=b
 kv_cache_config: secondary_offload_min_priority=3
@@ -20,7 +22,7 @@ moe_config: max_num_tokens=3
 scheduler_config: capacity_scheduler_policy=guaranteed_no_evict enable_prefix_aware_scheduling=false
 """
 NOTICED = """
-trust_remote_code=true max_input_len=3 gpus_per_node=4 allreduce_strategy=NCCL
+trust_remote_code=true max_input_len=3 allreduce_strategy=NCCL
 disable_overlap_scheduler=true batch_wait_timeout_ms=1.5 batch_wait_timeout_iters=3
 batch_wait_max_tokens_ratio=0.5 enable_early_first_token_response=true sampler_type=TorchSampler
 sampler_force_async_worker=true disable_flashinfer_sampling=true attn_backend=FLASHINFER
@@ -35,7 +37,7 @@ postprocess_tokenizer_dir=a num_serve_frontends=3 garbage_collection_gen0_thresh
 env_overrides={a:1} enable_resource_governor=true disable_mm_encoder=true encoder_max_batch_size=3
 encoder_max_num_tokens=3 encoder_cuda_graph_config={a:1}
 enable_encoder_decoder_mixed_cuda_graph=true
-kv_cache_config: free_gpu_memory_fraction=0.5 max_gpu_total_bytes=1GiB enable_partial_reuse=false
+kv_cache_config: enable_partial_reuse=false
 kv_cache_config: copy_on_partial_reuse=false use_uvm=true
 kv_cache_config: attention_dp_events_gather_period_ms=3 iteration_stats_interval=3 avg_seq_len=3
 kv_cache_config: disk_prefetch_num_reqs=3 use_kv_cache_manager_v2=true max_util_for_resume=0.5
@@ -45,14 +47,15 @@ kv_cache_config: enable_swa_scratch_reuse=true enable_kv_pool_rebalance=true
 kv_cache_config: kv_cache_event_hash_algo=a fp8_context_mla_kv_len_cap=3
 kv_cache_config: mamba_ssm_stochastic_rounding=true mamba_state_config={a:1}
 kv_cache_config: mamba_ssm_philox_rounds=3 mamba_ssm_cache_dtype=float32
-cuda_graph_config: batch_sizes=[1,2] max_batch_size=3 enable_padding=true mode=encode
+cuda_graph_config: mode=encode
 cp_config: tokens_per_block=32 use_nccl_for_alltoall=false fifo_version=2 cp_anchor_size=3
 cp_config: block_size=3
 moe_config: backend=CUTLASS disable_finalize_fusion=true use_low_precision_moe_combine=true
 scheduler_config: use_python_scheduler=true dynamic_batch_config={a:1}
 """
 REFUSED = """
-tokenizer_mode=slow custom_tokenizer=a checkpoint_format=mistral checkpoint_loader=a backend=pytorch
+tokenizer_mode=slow custom_tokenizer=a checkpoint_format=mistral checkpoint_loader=a
+backend=tensorrt backend=_autodeploy
 load_format=vision_only load_format=gms max_beam_width=2
 moe_cluster_parallel_size=2 enable_attention_dp=true
 attention_dp_config={a:1} enable_lm_head_tp_in_adp=true orchestrator_type=ray dwdp_config={a:1}

@@ -139,7 +139,8 @@ def compare_real(name, **settings):
     with LLM(name, **settings) as llm:
         found = differences(reference, llm, prompt, listed=20)
         [answer] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=24))
-        assert llm._runtime.weight_bytes < 2.01 * reference.num_parameters()
+        each = 4 if settings.get("dtype") == "float32" else 2
+        assert llm._runtime.weight_bytes < 1.005 * each * reference.num_parameters()
     print(f"{name} {settings}: median {np.median(found):.5f}, largest {max(found):.5f}")
     assert answer.prompt_token_ids == prompt
     [output] = answer.outputs

@@ -240,6 +240,8 @@ def test_kill_9_in_a_loop(session, tiny, path):
     rng, size = random.Random(0), room_for(40)
     for seed in range(12):
         with start_writer(tiny, path, size, seed, 10**6) as process:
+            while process.poll() is None and not block_files(path):
+                time.sleep(0.01)
             time.sleep(rng.uniform(0.05, 0.25))
             assert process.poll() is None
             process.kill()

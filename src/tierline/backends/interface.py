@@ -1,4 +1,4 @@
-"""What the engine asks of a backend."""
+"""What the engine asks of a backend, and what a rank asks of its part of one."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierline.core.plan import Plan
+from tierline.model.program import Program
+from tierline.storage.memory import BlockMemory
+from tierline.weights.source import ELEMENT_BYTES
 
 # Before a draw, the penalty divides the token's logit if that is positive and multiplies it if not,
-# and then the bias is added.
+# and then the bias is added. A token has at most one penalty, which comes before its biases.
 ADJUSTMENT = np.dtype([("token", np.int32), ("penalty", np.float32), ("bias", np.float32)])
 
 
@@ -50,3 +53,56 @@ class Backend(Protocol):
 
     def cancel(self) -> None:
         """Ends the wait for a step soon. May be called from any thread."""
+
+
+class Gpu(NamedTuple):
+    number: int
+    name: str
+    uuid: str
+    bytes: int
+
+
+class Needs(NamedTuple):
+    """Known before anything is loaded. With a GPU, the weights and blocks are in its memory."""
+
+    kernels: str
+    dtype: str
+    cache_dtype: str
+    weight_bytes: int
+    scratch_bytes: int  # about the most host memory that a step takes
+    block_bytes: int
+    gpu: Gpu | None = None
+
+
+def block_bytes(program: Program, tokens: int, dtype: str) -> int:
+    shard = program.shard
+    keys_and_values = 2 * len(shard.layers) * len(shard.kv_heads) * program.spec.head_dim
+    return keys_and_values * tokens * ELEMENT_BYTES[dtype]
+
+
+class RankBackend(Protocol):
+    """Call `load`, `warm_up` and `allocate` in that order, and `close` in any case."""
+
+    program: Program  # this rank's
+    needs: Needs
+    # These two decide a block's bytes, along with the model and the cache's settings.
+    numerics: str
+    weight_dtypes: Sequence[str]
+
+    def load(self, threads: int) -> None: ...
+
+    def warm_up(self) -> int:
+        """All ranks do this together. Returns the GPU's free memory after the largest step."""
+
+    def allocate(self, blocks: int, host_blocks: int) -> BlockMemory: ...
+
+    def run(
+        self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
+    ) -> list[Outcome | None]:
+        """Returns when the step's blocks are written. None is a draw that another rank makes."""
+
+    def cancel(self) -> None: ...
+
+    def device_peak_bytes(self) -> int: ...
+
+    def close(self) -> None: ...

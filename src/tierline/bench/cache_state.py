@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tierline.config.resolve import Configuration
-from tierline.runtime.disk_tier import folder_at, unusable_folder
+from tierline.runtime.disk_tier import absolute, unusable_folder
 from tierline.storage.folder import SCRATCH_PREFIX
 from tierline.storage.maintenance import clear_abandoned_scratch
 
@@ -16,7 +16,7 @@ from tierline.storage.maintenance import clear_abandoned_scratch
 def scratch_tier(config: Configuration) -> Iterator[Configuration]:
     """The settings with an empty disk tier on the same volume, which is removed afterwards."""
     settings = config.settings.model_copy(deep=True)
-    folder = folder_at(str(settings.kv_cache_config.disk_cache_path)).path
+    folder = absolute(str(settings.kv_cache_config.disk_cache_path))
     try:
         # Inside the user's folder, since that may be a mount point; or where it would be made.
         parent = next(path for path in (folder, *folder.parents) if path.exists())

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from tierline import __version__, machine
+from tierline.backends.interface import Gpu
 from tierline.bench import metrics
 from tierline.bench.dataset import Sample
 from tierline.bench.load import Load
@@ -112,21 +113,23 @@ def _ranks(runtime: Runtime) -> list[dict[str, Any]]:
             "rank": rank,
             "host": survey.host,
             "layers": runtime.layout.stage_layers[runtime.layout.place(rank).stage],
-            "kernel_target": survey.kernel_target,
+            "kernel_target": survey.needs.kernels,
+            "gpu": gpu._asdict() if (gpu := survey.needs.gpu) else None,
             "threads": placement.threads,
             "cpus": list(placement.cpus) or None,
-            "weight_bytes": survey.weight_bytes,
-            "block_bytes": survey.block_bytes,
+            "weight_bytes": survey.needs.weight_bytes,
+            "block_bytes": survey.needs.block_bytes,
             "peak_bytes": status.peak_bytes,
+            "gpu_peak_bytes": status.device_peak_bytes if gpu else None,
         }
         for rank, (survey, placement, status) in enumerate(each)
     ]
 
 
-def _machine() -> dict[str, Any]:
+def _machine(gpu: Gpu | None) -> dict[str, Any]:
     return {
-        "name": machine.processor_name(),
-        "memory.total": psutil.virtual_memory().total / GIB,
+        "name": gpu.name if gpu else machine.processor_name(),
+        "memory.total": (gpu.bytes if gpu else psutil.virtual_memory().total) / GIB,
         "clocks.mem": None,
         "architecture": platform.machine(),
         "cpus": len(machine.allowed_cpus()),
@@ -141,6 +144,7 @@ def _differing_defaults(run: Run) -> dict[str, Any]:
         name: {"tierline": config.value(name), "trtllm_bench": theirs}
         for name, theirs in (_TRTLLM_DEFAULTS | _TRTLLM_DEFAULTS_BY_COMMAND[run.command]).items()
         if config.origin(name).startswith(DEFAULT)
+        and not (run.runtime.on_gpu and name in ("backend", CACHE_BYTES))
     }
 
 
@@ -155,12 +159,12 @@ def build_report(run: Run) -> dict[str, Any]:
             "model_path": str(run.model_path),
             "revision": runtime.model.repository.revision,
             "version": __version__,
-            "backend": settings.backend,
+            "backend": "Pytorch" if settings.backend == "pytorch" else settings.backend,
             "dtype": runtime.dtype,
-            "kv_cache_dtype": settings.kv_cache_config.stored_dtype,
+            "kv_cache_dtype": runtime.needs[0].cache_dtype,
             "quantization": None,
         },
-        "machine": _machine(),
+        "machine": _machine(runtime.needs[0].gpu),
         "startup_metrics": {"load_time_s": runtime.load_seconds},
         "world_info": {
             "tp_size": settings.tensor_parallel_size,
@@ -197,6 +201,7 @@ def build_report(run: Run) -> dict[str, Any]:
         "memory": {
             "weight_bytes": runtime.weight_bytes,
             "peak_bytes": max(r["peak_bytes"] for r in ranks),
+            "gpu_peak_bytes": max(r["gpu_peak_bytes"] for r in ranks) if runtime.on_gpu else None,
         },
         "ranks": ranks,
         "benchmark": {

@@ -46,7 +46,7 @@ def _engine(report: Values) -> list[str]:
         "KV Cache Dtype": engine["kv_cache_dtype"],
         "Quantization": str(engine["quantization"]),
         "Processor": report["machine"]["name"],
-        "Kernels": settings["kernel_target"],
+        "Kernels": report["ranks"][0]["kernel_target"],
         "Threads": settings["num_threads"],
     }
     return _section(f"{engine['backend'].upper()} BACKEND", _rows(rows))
@@ -64,7 +64,11 @@ def _requests(report: Values) -> list[str]:
     return _section("REQUEST DETAILS", _rows(rows))
 
 
-def _world(world: Values) -> list[str]:
+def _world(report: Values) -> list[str]:
+    world, unused = (
+        report["world_info"],
+        "" if report["ranks"][0]["gpu"] else " (not applied on the CPU)",
+    )
     rows = {
         "TP Size": world["tp_size"],
         "PP Size": world["pp_size"],
@@ -74,7 +78,7 @@ def _world(world: Values) -> list[str]:
         "Max Runtime Batch Size": world["max_batch_size"],
         "Max Runtime Tokens": world["max_num_tokens"],
         "Scheduling Policy": world["scheduling_policy"],
-        "KV Memory Percentage": f"{world['kv_cache_percentage']:.2%} (not applied on the CPU)",
+        "KV Memory Percentage": f"{world['kv_cache_percentage']:.2%}{unused}",
         "Issue Rate (req/sec)": world["issue_rate"],
     }
     return _section("WORLD + RUNTIME INFORMATION", _rows(rows))
@@ -157,6 +161,8 @@ def _kv_cache(report: Values) -> list[str]:
         rows |= _tier(f"{name.title()} Tier", tier)
     rows["Weights"] = format_size(memory["weight_bytes"])
     rows["Peak Memory"] = format_size(memory["peak_bytes"])
+    if memory["gpu_peak_bytes"]:
+        rows["Peak GPU Memory"] = format_size(memory["gpu_peak_bytes"])
     return _section("KV CACHE AND MEMORY", _rows(rows))
 
 
@@ -164,6 +170,11 @@ def _ranks(ranks: list[Values]) -> list[str]:
     lines = [
         f"Rank {r['rank']}: {r['host']}, {r['layers']} layers, {r['threads']} threads, weights"
         f" {format_size(r['weight_bytes'])}, peak {format_size(r['peak_bytes'])}"
+        + (
+            f", GPU {r['gpu']['number']} with {format_size(r['gpu_peak_bytes'])}"
+            if r["gpu"]
+            else ""
+        )
         for r in ranks
     ]
     return _section("RANKS", lines) if len(ranks) > 1 else []
@@ -194,7 +205,7 @@ def format_report(report: Values) -> str:
     lines = [
         *_engine(report),
         *_requests(report),
-        *_world(report["world_info"]),
+        *_world(report),
         *_performance(report["performance"], report.get("streaming_metrics")),
         *_dataset(report["dataset"]),
         *_kv_cache(report),

@@ -9,7 +9,7 @@ from tierline.config.resolve import DISK_BYTES, OFFLOAD_PRIORITY
 from tierline.core.counters import Counters
 from tierline.core.keys import extend_keys
 from tierline.runtime.assembly import Runtime
-from tierline.runtime.disk_tier import folder_at
+from tierline.runtime.disk_tier import absolute
 from tierline.runtime.world import ranks_by_host
 from tierline.storage.disk import DiskCounters
 
@@ -36,7 +36,7 @@ class TierState(NamedTuple):
 def tier_figures(runtime: Runtime, state: TierState) -> dict[str, dict[str, Any]]:
     """A tier that is off has no blocks."""
     size, counters, disk = runtime.budget.block_bytes, state.counters, state.disk
-    whole = sum(survey.block_bytes for survey in runtime.surveys)
+    whole = sum(survey.needs.block_bytes for survey in runtime.surveys)
 
     def tier(blocks: int, used: int, hits: int, evictions: int, read: int, written: int) -> Any:
         return {
@@ -124,13 +124,14 @@ def kv_cache_report(runtime: Runtime, started: Sequence[Sample], scratch: bool) 
     for name, tier in tiers.items():
         unused = tier["blocks"] and not tier["hit_tokens"]
         tier["no_hit_reason"] = _why_no_hits(name, runtime, state, repeated) if unused else None
+    committed = budget.blocks if runtime.on_gpu else runtime.engine.scheduler.cache.pool.touched
     tiers["primary"] |= {
-        "committed_bytes": runtime.engine.scheduler.cache.pool.touched * budget.block_bytes,
+        "committed_bytes": committed * budget.block_bytes,
         "limited_by": budget.limit,
     }
     tiers["host"]["limited_by"] = runtime.host_budget and runtime.host_budget.limit
     tiers["disk"] |= {
-        "path": str(folder_at(path).path) if path else None,
+        "path": str(absolute(path)) if path else None,
         "scratch": scratch,
         "started": ("warm" if at_start else "empty") if path else None,
         "blocks_at_start": at_start,

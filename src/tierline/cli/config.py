@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from tierline.backends.choice import pytorch_sees_a_gpu
 from tierline.cli.options import Command, from_flags, setting_options, take_configuration
 from tierline.config.fields import Support, support_of
 from tierline.config.resolve import FIELDS, Configuration
@@ -13,16 +14,18 @@ from tierline.logs import printable, show_logs
 from tierline.runtime.assembly import with_machine_defaults
 
 
+def _not_applied(configuration: Configuration) -> dict[str, str]:
+    on_gpu = configuration.settings.backend == "pytorch" and pytorch_sees_a_gpu()
+    return configuration.not_applied() | configuration.not_applied_on(on_gpu)
+
+
 def _entries(configuration: Configuration, everything: bool) -> dict[str, dict[str, Any]]:
     tree = configuration.as_json()
-    given_blocks = {name.partition(".")[0] for name in configuration.origins}
-    entries, unused = {}, configuration.not_applied()
+    entries, unused = {}, _not_applied(configuration)
     for name, field in FIELDS.items():
         block, _, key = name.rpartition(".")
         support = Support.NOT_APPLIED if name in unused else support_of(field)
-        # A block with nothing that applies is shown whole once any of it is given.
-        in_use = name in configuration.origins or block == "cuda_graph_config" in given_blocks
-        if everything or in_use or support is Support.APPLIED:
+        if everything or name in configuration.origins or support is Support.APPLIED:
             value = (tree[block] or {}).get(key) if block else tree[key]
             entries[name] = {
                 "value": value,
@@ -47,11 +50,12 @@ def config(everything: bool, as_json: bool, schema: bool, **options: Any) -> Non
     configuration, _ = take_configuration(
         options, from_flags([("--model", "model", options["model"])])
     )
-    entries = _entries(with_machine_defaults(configuration), everything)
+    configuration = with_machine_defaults(configuration)
+    entries = _entries(configuration, everything)
     if as_json:
         click.echo(json.dumps(entries, indent=2))
         return
-    width, reasons = max(map(len, entries)), configuration.not_applied()
+    width, reasons = max(map(len, entries)), _not_applied(configuration)
     for name, entry in entries.items():
         unused = entry["support"] is Support.NOT_APPLIED
         note = f"; not applied: {reasons.get(name, FIELDS[name].description)}" if unused else ""

@@ -47,6 +47,11 @@ def _common_options() -> Callable[[F], F]:
         click.option("--nodes", type=count, default=1),
         click.option("--ranks-per-node", type=count, default=1),
         click.option("--cpus-per-rank", type=count, default=4),
+        click.option(
+            "--gpus/--no-gpus",
+            default=None,
+            help="Ask for a GPU for each rank.  [default: if the command has --backend pytorch]",
+        ),
         click.option("--memory", default="32GiB", help="For each node."),
         click.option("--env", type=_VARIABLE, metavar="NAME=VALUE", multiple=True),
         click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
@@ -62,7 +67,7 @@ def _warn_of_world(command: Sequence[str], ranks: int) -> None:
         logger.warning("The command needs tp x pp x cp = %d ranks, but gets %d", needed, ranks)
 
 
-def _deployment(memory: str, env: Sequence[str], **given: Any) -> Deployment:
+def _deployment(memory: str, env: Sequence[str], gpus: bool | None, **given: Any) -> Deployment:
     show_logs()
     try:
         size = parse_size(re.sub("(?<=[KMGT]i)$", "B", memory))
@@ -76,7 +81,9 @@ def _deployment(memory: str, env: Sequence[str], **given: Any) -> Deployment:
     for text in (*given["command"], *env):
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{shown(text)} is not UTF-8, so it cannot be written down")
-    job = Deployment(memory=size, variables=variables, **given)
+    if gpus is None:
+        gpus = bool(re.search(r"[ =](--)?backend[ =]pytorch\b", " ".join(given["command"]), re.I))
+    job = Deployment(memory=size, gpus=gpus, variables=variables, **given)
     _warn_of_world(job.command, job.nodes * job.ranks_per_node)
     return job
 
@@ -96,7 +103,11 @@ def deploy() -> None:
 
 
 @deploy.command(context_settings=_COMMAND_FOLLOWS)
-@click.option("--image", type=_IMAGE, default="tierline:latest", help="Built from the Dockerfile.")
+@click.option(
+    "--image",
+    type=_IMAGE,
+    help="Built from the Dockerfile.  [default: tierline:latest, or with GPUs tierline:cuda]",
+)
 @click.option("--namespace", type=_OBJECT_NAME)
 @click.option("--secret", type=_OBJECT_NAME, help="Has the key `token`.  [default: NAME-token]")
 @click.option(
@@ -108,10 +119,15 @@ def deploy() -> None:
 )
 @_common_options()
 def lws(
-    image: str, namespace: str | None, secret: str | None, volume: Sequence[str], **common: Any
+    image: str | None,
+    namespace: str | None,
+    secret: str | None,
+    volume: Sequence[str],
+    **common: Any,
 ) -> None:
     """A Kubernetes LeaderWorkerSet with its NetworkPolicy."""
     job = _deployment(**common)
+    image = image or f"tierline:{'cuda' if job.gpus else 'latest'}"
     secret = secret or f"{job.name}-token"
     click.echo(lws_manifest(job, image, secret, _volumes(volume), namespace), nl=False, color=True)
 

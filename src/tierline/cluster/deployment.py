@@ -14,6 +14,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from tierline.cluster import environment
 
 _MIB = 1 << 20
+_GPU = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Deployment:
     memory: int  # of each node, in bytes
     variables: Mapping[str, str]
     command: Sequence[str]
+    gpus: bool = False  # one for each rank
 
     @property
     def mebibytes(self) -> int:
@@ -59,6 +61,7 @@ def _container(
     amounts = {
         "cpu": _quoted(str(job.ranks_per_node * job.cpus_per_rank)),
         "memory": f"{job.mebibytes}Mi",
+        **({_GPU: _quoted(str(job.ranks_per_node))} if job.gpus else {}),
     }
     return {
         "name": "tierline",
@@ -98,12 +101,15 @@ def lws_manifest(
         {"name": f"shared-{index}", "persistentVolumeClaim": {"claimName": _quoted(volume.source)}}
         for index, volume in enumerate(volumes)
     )
-    pod = {
+    pod: dict[str, Any] = {
         "automountServiceAccountToken": False,
         "securityContext": {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"},
         "containers": [_container(job, image, secret, volumes)],
+        # MPI and NCCL outgrow a container's own 64 MiB of shared memory.
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}, *claims],
     }
+    if job.gpus:
+        pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
     policy = {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -156,6 +162,8 @@ def slurm_script(
         "ntasks-per-node": job.ranks_per_node,
         "cpus-per-task": job.cpus_per_rank,
         "mem": f"{job.mebibytes}M",
+        # Not for each task: NCCL needs to see a rank's neighbours' GPUs.
+        "gpus-per-node": job.ranks_per_node if job.gpus else None,
         **directives,
     }
     srun = ["srun", f"--mpi={mpi}", "--kill-on-bad-exit=1", f"--cpus-per-task={job.cpus_per_rank}"]

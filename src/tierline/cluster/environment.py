@@ -14,6 +14,8 @@ ADDRESS = "TIERLINE_RANKS_ADDRESS"
 TIMEOUT = "TIERLINE_RANK_TIMEOUT"
 DEFAULT_TIMEOUT = 30.0
 TOKEN = "TIERLINE_JOIN_TOKEN"
+# The network interface of torch.distributed's libraries.
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 # SLURM_NTASKS is left out, since a batch script has it without being one of several copies.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")

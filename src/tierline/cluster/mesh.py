@@ -55,7 +55,7 @@ class Mesh:
                 " of the MPI library that mpi4py loads, or give srun --mpi=pmi2 for MPICH and"
                 " --mpi=pmix for Open MPI"
             )
-        self.hosts, versions = self._gather(socket.gethostname()), self._gather(__version__)
+        self.hosts, versions = self.gather(socket.gethostname()), self.gather(__version__)
         for rank, version in enumerate(versions):
             if version != versions[0]:
                 raise InputError(
@@ -64,10 +64,12 @@ class Mesh:
                 )
         local = world.Split_type(mpi.COMM_TYPE_SHARED)
         self.node: int = local.group.Translate_ranks([0], world.group)[0]  # its host's first rank
+        self.local_rank: int = local.rank
+        self.on_one_host: bool = local.size == self.size
         local.Free()
         self._control, self._tensors = world.Dup(), world.Dup()
         self.doorbell = Doorbell()
-        self._bells = self._gather(self.doorbell.address)
+        self._bells = self.gather(self.doorbell.address)
         self._status = mpi.Status()
         self._sends: list[Any] = []
         self._receives: dict[int, deque[tuple[Any, int, bytearray]]] = {}
@@ -98,10 +100,15 @@ class Mesh:
     def receiving(self) -> bool:
         return any(self._receives.values())
 
+    def advance_sends(self) -> bool:
+        """Returns whether any is still under way. A long message moves only during MPI calls."""
+        self._sends = [request for request in self._sends if not request.Test()]
+        return self.sending
+
     def take(self) -> Iterator[tuple[int, int, bytes]]:
         """The source, tag and bytes of each message that has arrived, in its sender's order."""
         status = self._status
-        self._sends = [request for request in self._sends if not request.Test()]
+        self.advance_sends()
         while found := self._control.Improbe(status=status):
             message = bytearray(status.Get_count(self._mpi.BYTE))
             receive = found.Irecv(message), status.tag, message
@@ -117,7 +124,8 @@ class Mesh:
     def abort(self, status: int) -> None:
         self._mpi.COMM_WORLD.Abort(status)
 
-    def _gather(self, text: str) -> list[str]:
+    def gather(self, text: str) -> list[str]:
+        """Every rank calls this together, and gets each one's text."""
         own = text.encode()[:_NAME_BYTES].ljust(_NAME_BYTES)
         every = bytearray(self.size * _NAME_BYTES)
         self._mpi.COMM_WORLD.Allgather(own, every)

@@ -93,15 +93,15 @@ def _await_running(interface: str) -> None:
 
 
 def _network_choice(own_ip: str) -> dict[str, str]:
-    """TCP on the interface that the pods met on, unless the user has chosen a network for MPI."""
-    if any(name.startswith(("MPIR_CVAR_CH4_NETMOD", "UCX_", "FI_")) for name in os.environ):
-        return {}
-    choice = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+    """TCP on the interface that the pods met on, except where the user has chosen a network."""
+    mpi, tensors = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}, {}
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == own_ip for address in addresses):
-            choice["FI_TCP_IFACE"] = interface
+            mpi["FI_TCP_IFACE"] = interface
+            tensors = {n: os.environ.get(n, interface) for n in environment.INTERFACE_VARIABLES}
             _await_running(interface)
-    return choice
+    chosen = any(name.startswith(("MPIR_CVAR_CH4_NETMOD", "UCX_", "FI_")) for name in os.environ)
+    return tensors if chosen else mpi | tensors
 
 
 class Proxy:

@@ -5,6 +5,7 @@ every rank and their replies back. Drivers may follow one another, one session a
 """
 
 import os
+import re
 import signal
 import threading
 import time
@@ -18,10 +19,12 @@ from tierline.cluster.link import Link, Listener, wait_readable
 from tierline.cluster.mesh import Mesh
 from tierline.cluster.signals import Signals
 from tierline.cluster.silence import Silence
+from tierline.errors import TierlineError
 
 RANK_BYTES = 4  # a reply reaches the driver after its rank's number
 _TICK = 0.2
 _SPIN_SECONDS = 0.002  # bridges the gap between two steps
+_SEND_POLL = 0.0005
 _LONGEST_POLL, _LONGEST_SLEEP = 0.02, 0.5  # without and with a doorbell
 _ABORT_SECONDS = 0.3  # that busy ranks may hold up the end of a command that failed
 # Slurm answers a rank's death with SIGTERM for the rest, and waits long before it kills them.
@@ -51,6 +54,7 @@ class Station:
         self._status: int | None = None  # the command's, once it has ended
         self._quit_at = 0.0
         self._quitting = False
+        self._left_sending = threading.Event()
 
         # Rank 0 only.
         self._listener = None if mesh.rank else Listener()
@@ -60,6 +64,7 @@ class Station:
         address = self._listener and self._listener.address
         supervisor.tell(name=mesh.name(mesh.rank), ranks=mesh.size, address=address)
         threading.Thread(target=self._watch, name="tierline-watch", daemon=True).start()
+        threading.Thread(target=self._finish_sends, name="tierline-sends", daemon=True).start()
 
     def receive(self) -> bytes | None:
         """The driver's next message. None ends a session, or everything if `finished` is set."""
@@ -68,6 +73,8 @@ class Station:
             with self._lock:
                 self._pump()
                 if self._inbox:
+                    if self.mesh.advance_sends():
+                        self._left_sending.set()
                     return self._inbox.popleft()
                 if self._quitting and not (self._unanswered or self.mesh.sending):
                     self.finished = True
@@ -170,6 +177,17 @@ class Station:
             self._driver, self._unanswered = None, self.mesh.size
             self._to_all(_Tag.END)
 
+    def _finish_sends(self) -> None:
+        """A step that does not call MPI would wait for ranks that have half of its Plan."""
+        try:
+            while self._left_sending.wait():
+                time.sleep(_SEND_POLL)
+                with self._lock:
+                    if self.finished or not self.mesh.advance_sends():
+                        self._left_sending.clear()
+        except Exception as error:
+            self.fail_in_turn(error)
+
     def _watch(self) -> None:
         name = self.mesh.name(self.mesh.rank)
         try:
@@ -189,10 +207,11 @@ class Station:
             self.fail_in_turn(error)
 
     def fail_in_turn(self, error: BaseException) -> NoReturn:
-        """An error from MPI usually means that another rank has died, which is the first cause."""
-        if "MPI" in f"{type(error)} {error}":
+        """An error in a transfer usually means that a rank has died, which is the first cause."""
+        if re.search("MPI|gloo|NCCL", f"{type(error)} {error}"):
             time.sleep(2)
-        self.fail(f"{self.mesh.name(self.mesh.rank)} failed: {error!r}")
+        cause = str(error) if isinstance(error, TierlineError) else repr(error)
+        self.fail(f"{self.mesh.name(self.mesh.rank)} failed: {cause}")
 
     def _tick(self) -> None:
         numbers = self._signals.take()

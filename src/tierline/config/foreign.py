@@ -5,10 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tierline.config.fields import Block, not_applied, refused
-from tierline.config.sizes import Size
 
-GPU_KERNELS = "it tunes GPU kernels, and the native backend runs on the CPU"
-GPU_MEMORY = "it sizes GPU memory; kv_cache_config.cpu_kvcache_space_bytes sizes the cache on CPUs"
+GPU_KERNELS = "it tunes TensorRT-LLM's own GPU kernels"
 MANAGER = "it tunes TensorRT-LLM's own cache manager"
 RUNTIME = "it tunes TensorRT-LLM's own runtime"
 STATISTICS = "statistics come from the benchmark's --iteration_log and --request_json"
@@ -33,8 +31,6 @@ Options = dict[str, Any] | None
 
 
 class ForeignKvCacheFields(Block):
-    free_gpu_memory_fraction: float = not_applied(0.9, GPU_MEMORY, ge=0, le=1)
-    max_gpu_total_bytes: Size = not_applied(0, GPU_MEMORY)
     enable_partial_reuse: bool = not_applied(True, WHOLE_BLOCKS)
     copy_on_partial_reuse: bool = not_applied(True, WHOLE_BLOCKS)
     disk_prefetch_num_reqs: int = not_applied(0, "a request's blocks load as it starts", ge=0)
@@ -45,7 +41,7 @@ class ForeignKvCacheFields(Block):
     max_util_for_resume: float = not_applied(0.95, MANAGER, ge=0, le=1)
     cross_kv_cache_fraction: float | None = not_applied(None, NO_ENCODER, ge=0, le=1)
     sink_token_length: int | None = not_applied(None, "TensorRT-LLM ignores it too")
-    use_uvm: bool = not_applied(False, GPU_MEMORY)
+    use_uvm: bool = not_applied(False, MANAGER)
     block_reuse_config: Options = not_applied(None, MANAGER)
     pool_ratio: list[float] | None = not_applied(None, MANAGER)
     avg_seq_len: int | None = not_applied(None, MANAGER)
@@ -98,9 +94,6 @@ class CpConfig(Block):
 class ForeignFields(Block):
     trust_remote_code: bool = not_applied(False, "a checkpoint's own code is never run")
     max_input_len: int | None = not_applied(None, "max_seq_len alone limits a prompt", gt=0)
-    gpus_per_node: int | None = not_applied(
-        None, "the native backend uses no GPU, and only reports it", gt=0
-    )
     allreduce_strategy: str = not_applied("AUTO", GPU_KERNELS)
     disable_overlap_scheduler: bool = not_applied(False, RUNTIME)
     batch_wait_timeout_ms: float = not_applied(0, RUNTIME, ge=0)
@@ -112,7 +105,6 @@ class ForeignFields(Block):
     disable_flashinfer_sampling: bool = not_applied(False, GPU_KERNELS)
     enable_speculative_beam_history_d2h: bool = not_applied(False, GPU_KERNELS)
     attn_backend: str = not_applied("TRTLLM", GPU_KERNELS)
-    enforce_eager: bool = not_applied(False, GPU_KERNELS)
     torch_compile_config: Options = not_applied(None, GPU_KERNELS)
     prefill_cuda_graph_backend: str = not_applied("disabled", GPU_KERNELS)
     prefill_capture_num_tokens: Any = not_applied(None, GPU_KERNELS)

@@ -26,6 +26,11 @@ HOST_BYTES = "kv_cache_config.host_cache_size"
 DISK_PATH = "kv_cache_config.disk_cache_path"
 DISK_BYTES = "kv_cache_config.disk_cache_size"
 OFFLOAD_PRIORITY = "kv_cache_config.secondary_offload_min_priority"
+GPU_FRACTION = "kv_cache_config.free_gpu_memory_fraction"
+GPU_BYTES = "kv_cache_config.max_gpu_total_bytes"
+_GRAPHS = tuple(
+    f"cuda_graph_config.{name}" for name in ("batch_sizes", "max_batch_size", "enable_padding")
+)
 _EXPERT_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 
 
@@ -166,6 +171,27 @@ class Configuration:
         ):
             reasons[OFFLOAD_PRIORITY] = "there is no host or disk tier"
         return reasons
+
+    def not_applied_on(self, gpu: bool) -> dict[str, str]:
+        """The given settings that have no effect on the chosen backend and its device."""
+        reasons = {}
+        if self.settings.backend == "pytorch":
+            reasons["kernel_target"] = "it chooses the native backend's kernels"
+        if gpu:
+            reasons["num_threads"] = "the model runs on a GPU"
+            reasons[CACHE_BYTES] = f"the first tier is on a GPU; {GPU_BYTES} sizes that"
+            if self.settings.enforce_eager:
+                reasons |= dict.fromkeys(_GRAPHS, "enforce_eager is set")
+        else:
+            on_cpu = "the model runs on the CPU"
+            reasons |= dict.fromkeys(("gpus_per_node", "enforce_eager", *_GRAPHS), on_cpu)
+            reasons |= dict.fromkeys(
+                (GPU_FRACTION, GPU_BYTES), f"{on_cpu}, where {CACHE_BYTES} sizes the first tier"
+            )
+        given = (
+            name for name in reasons if not self.origins.get(name, DEFAULT).startswith(DEFAULT)
+        )
+        return {name: reasons[name] for name in given}
 
     def with_values(self, values: Mapping[str, Any], origin: str) -> "Configuration":
         """A copy with top-level settings that were worked out from the model or the machine."""

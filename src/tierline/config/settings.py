@@ -8,7 +8,6 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from tierline.config.fields import Block, not_applied, setting
 from tierline.config.foreign import (
-    GPU_KERNELS,
     ForeignFields,
     ForeignKvCacheFields,
     ForeignMoeFields,
@@ -57,9 +56,13 @@ def _path_text(value: Any) -> Any:
 class KvCacheConfig(ForeignKvCacheFields):
     cpu_kvcache_space_bytes: Size = Field(
         default_factory=lambda: cache_bytes_from_environment() or DEFAULT_CACHE_BYTES,
-        description=f"Memory for the first tier. Defaults to {CACHE_SPACE_VARIABLE} GiB, or else to"
-        " 4 GiB or as much of that as is free.",
+        description=f"Memory for the first tier on the CPU. Defaults to {CACHE_SPACE_VARIABLE} GiB,"
+        " or else to 4 GiB or as much of that as is free.",
     )
+    free_gpu_memory_fraction: float = setting(
+        0.9, "The first tier's share of the GPU memory that the largest step leaves.", ge=0, le=1
+    )
+    max_gpu_total_bytes: Size = setting(0, "Caps the first tier on each GPU. 0 is no cap.")
     max_tokens: int | None = setting(
         None, "Caps the first tier at this many tokens, and the host tier too.", gt=0
     )
@@ -77,16 +80,14 @@ class KvCacheConfig(ForeignKvCacheFields):
     )
     tokens_per_block: int = setting(32, "Tokens in a block: a power of two.", ge=2, le=4096)
     enable_block_reuse: bool = setting(True, "Reuse the blocks of a prefix seen before.")
-    dtype: Literal["auto", "float16", "float32"] = setting(
-        "auto", "How keys and values are stored; auto is float16."
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto",
+        "How keys and values are stored. auto is float16 on the native backend, which has no"
+        " bfloat16, and the weights' type on PyTorch.",
     )
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
     _accept_paths = field_validator("disk_cache_path", mode="before")(_path_text)
-
-    @property
-    def stored_dtype(self) -> str:
-        return "float16" if self.dtype == "auto" else self.dtype
 
     @field_validator("tokens_per_block")
     @classmethod
@@ -114,10 +115,14 @@ class MoeConfig(ForeignMoeFields):
 
 
 class CudaGraphConfig(Block):
-    batch_sizes: list[PositiveInt] | None = not_applied(None, GPU_KERNELS)
-    max_batch_size: int = not_applied(0, GPU_KERNELS, ge=0)
-    enable_padding: bool = not_applied(False, GPU_KERNELS)
-    mode: str = not_applied("decode", GPU_KERNELS)
+    batch_sizes: list[PositiveInt] | None = setting(
+        None, "The batch sizes whose generation steps are captured as CUDA graphs."
+    )
+    max_batch_size: int = setting(
+        0, "The largest, where they are not listed. 0 is the engine's max_batch_size.", ge=0
+    )
+    enable_padding: bool = setting(True, "Pad a batch up to the next size that has a graph.")
+    mode: str = not_applied("decode", "only generation steps are captured")
 
     @model_validator(mode="after")
     def _check_sizes_agree(self) -> Self:
@@ -138,7 +143,8 @@ class Settings(ForeignFields):
         "auto", "dummy makes seeded random weights, and needs only config.json."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
-        "auto", "How weights are stored; auto keeps the checkpoint's type. Sums are in float32."
+        "auto",
+        "How weights are stored, and on PyTorch activations too. auto keeps the checkpoint's type.",
     )
     generation_config: Literal["trtllm", "vllm", "auto"] = setting(
         "trtllm",
@@ -149,7 +155,10 @@ class Settings(ForeignFields):
         None, "Seeds dummy weights, and requests that have no seed of their own.", ge=0
     )
 
-    backend: Literal["auto", "native"] = setting("auto", "What computes the model.")
+    backend: Literal["auto", "native", "pytorch"] = setting(
+        "auto", "What computes the model. auto is pytorch if that sees a CUDA device."
+    )
+    enforce_eager: bool = setting(False, "Use no CUDA graphs, like `cuda_graph_config: null`.")
     num_threads: int | None = setting(
         None,
         "Compute threads of each rank. Defaults to its share of the physical cores that affinity"
@@ -175,6 +184,11 @@ class Settings(ForeignFields):
     )
     moe_tensor_parallel_size: int | None = setting(
         None, "Ranks that split each expert. Defaults to the rest of tp x cp.", gt=0
+    )
+    gpus_per_node: int | None = setting(
+        None,
+        "How many of a host's GPUs its ranks take, one each. Defaults to what they need.",
+        gt=0,
     )
     pp_partition: list[PositiveInt] | None = setting(
         None, "The layers in each stage. By default the last has fewer, since it has the output."

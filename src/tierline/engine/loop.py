@@ -11,6 +11,7 @@ from tierline.core.plan import Plan, Span
 from tierline.core.scheduler import Scheduler
 from tierline.core.transfers import Transfer
 from tierline.engine.job import Job, Update
+from tierline.storage import disk
 
 _NO_TOKEN = (
     "no token could be chosen: the model's logits are not finite, or min_tokens bans every token"
@@ -128,7 +129,7 @@ class Engine:
                 observer(record)
 
     def _tell_time(self) -> None:
-        self.scheduler.cache.now = time.time_ns() // 1000
+        self.scheduler.cache.now = disk.now()
 
     def _transfer(self) -> None:
         if transfers := self.scheduler.cache.take_transfers():

@@ -49,6 +49,12 @@ class Layout:
     def ranks_of(self, stage: int) -> range:
         return range(stage * self.stage_size, (stage + 1) * self.stage_size)
 
+    def groups_of(self, rank: int) -> tuple[range, range, range]:
+        """The rank's stage, and within that its tensor peers and its context peers."""
+        stage, tensor, context = self.place(rank)
+        peers = self.ranks_of(stage)
+        return peers, peers[context :: self.context], peers[tensor * self.context :][: self.context]
+
     def layers_of(self, stage: int) -> range:
         return range(sum(self.stage_layers[:stage]), sum(self.stage_layers[: stage + 1]))
 

@@ -36,6 +36,7 @@ class Weight:
 
     parts: tuple[Slice, ...]
     gated: bool = False
+    inputs: range | None = None  # the columns that are kept, if not all
 
     @property
     def is_vector(self) -> bool:
@@ -170,6 +171,25 @@ class Exchange:
     routes: Routes
 
 
+class Pattern(Enum):
+    SUM = auto()  # of what each rank is about to add to the buffer
+    GATHER_ROWS = auto()
+    TO_COLUMNS = auto()  # from a rank's rows of all columns, to all rows of its columns
+    TO_ROWS = auto()  # the reverse
+    SEND = auto()
+    RECEIVE = auto()
+
+
+@dataclass(frozen=True)
+class Collective:
+    """The PyTorch backend's counterpart of Exchange. Rows are divided evenly among the ranks."""
+
+    pattern: Pattern
+    buffer: Buffer
+    ranks: range
+    columns: tuple[tuple[range, ...], ...] = ()  # each rank's
+
+
 @dataclass(frozen=True)
 class SelectRows:
     """Gathers the rows whose logits are needed."""
@@ -179,8 +199,8 @@ class SelectRows:
 
 
 Operation: TypeAlias = (
-    Embed | Norm | Linear | RopeStore | Attention | Route | Experts | Exchange | SelectRows
-)
+    Embed | Norm | Linear | RopeStore | Attention | Route | Experts | SelectRows
+) | (Exchange | Collective)
 
 
 @dataclass(frozen=True)
@@ -205,10 +225,10 @@ class Program:
 
     def weights(self) -> list[Weight]:
         """Each weight once, in order of first use."""
-        return list(dict.fromkeys(w for op in self.body + self.head for w in _weights_of(op)))
+        return list(dict.fromkeys(w for op in self.body + self.head for w in weights_of(op)))
 
 
-def _weights_of(operation: Operation) -> Iterator[Weight]:
+def weights_of(operation: Operation) -> Iterator[Weight]:
     for value in vars(operation).values():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Weight):

@@ -13,7 +13,6 @@ from tierline.model.program import (
     Attention,
     Buffer,
     Embed,
-    Epilogue,
     Exchange,
     Experts,
     ExpertShard,
@@ -25,8 +24,8 @@ from tierline.model.program import (
     RopeStore,
     Routes,
     Shard,
-    Weight,
 )
+from tierline.model.shares import Shares, narrowed, narrowed_linear, scaled
 
 # Columns are dealt out in whole panels of the native kernels.
 _COLUMN_UNIT = 16
@@ -42,45 +41,11 @@ def _overlap(first: range, second: range) -> range:
     return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
-def _scaled(heads: range, size: int, offset: int = 0) -> range:
-    return range(offset + heads.start * size, offset + heads.stop * size)
-
-
-def _narrowed(weight: Weight, *rows: range) -> Weight:
-    """Takes one range for each part, or one for them all."""
-    each = rows if len(rows) > 1 else rows * len(weight.parts)
-    parts = (part.narrowed(own) for part, own in zip(weight.parts, each, strict=True))
-    return replace(weight, parts=tuple(parts))
-
-
-def _narrowed_linear(op: Linear, *rows: range) -> Linear:
-    bias = op.bias and _narrowed(op.bias, *rows)
-    return replace(op, weight=_narrowed(op.weight, *rows), bias=bias)
-
-
-def _layers_of(operations: Iterable[Operation]) -> Iterator[tuple[int, Operation]]:
-    """Each operation with its layer. A layer ends with its second addition to the residual."""
-    additions = 0
-    for op in operations:
-        yield additions // 2, op
-        additions += isinstance(op, Experts) or (
-            isinstance(op, Linear) and op.epilogue is Epilogue.RESIDUAL
-        )
-
-
-class _Sharder:
+class _Sharder(Shares):
     def __init__(self, whole: Program, layout: Layout, rank: int) -> None:
-        self.whole, self.spec, self.layout, self.rank = whole, whole.spec, layout, rank
-        self.place = layout.place(rank)
-        self.layers = layout.layers_of(self.place.stage)
-        self.peers = layout.ranks_of(self.place.stage)
-        self.tensor_peers = [r for r in self.peers if self.rows(r) == self.rows(rank)]
-        self.context_peers = [r for r in self.peers if layout.place(r).tensor == self.place.tensor]
+        super().__init__(whole, layout, rank)
         self.all_rows = range(layout.stage_size)
         self.heads_buffer = Buffer.OWN_HEADS if layout.context > 1 else Buffer.HEADS
-        # The heads whose projections it computes, for itself and its context peers.
-        ends = self.queries(self.context_peers[0]), self.queries(self.context_peers[-1])
-        self.projected = range(ends[0].start, ends[1].stop)
 
     def program(self) -> Program:
         layout, rank = self.layout, self.rank
@@ -90,9 +55,7 @@ class _Sharder:
         if self.place.stage > 0:
             routes = Routes(receives=(Parcel((rank - layout.stage_size,), residual),))
             body += self.exchange(Buffer.RESIDUAL, routes)
-        for layer, op in _layers_of(self.whole.body):
-            if layer in self.layers:
-                body += self.convert(op)
+        body += (new for op in self.own_operations() for new in self.convert(op))
         if self.place.stage < layout.stages - 1:
             routes = Routes(sends=(Parcel((rank + layout.stage_size,), residual),))
             body += self.exchange(Buffer.RESIDUAL, routes)
@@ -118,17 +81,6 @@ class _Sharder:
 
     def columns(self, width: int, rank: int) -> range:
         return even_part(width, self.layout.place(rank).tensor, self.layout.tensor, _COLUMN_UNIT)
-
-    def queries(self, rank: int) -> range:
-        return even_part(self.spec.query_heads, rank - self.peers.start, len(self.peers))
-
-    def keys(self, queries: range) -> range:
-        """The KV heads that these query heads read. Neighbouring ranks may both have one."""
-        group = self.spec.query_heads // self.spec.kv_heads
-        return range(queries.start // group, queries[-1] // group + 1)
-
-    def heads_width(self, queries: range) -> int:
-        return (len(queries) + 2 * len(self.keys(queries))) * self.spec.head_dim
 
     def routes(self, peers: Iterable[int], has: RegionOf, wants: RegionOf) -> Routes:
         """Brings each peer what it wants, where no two have the same."""
@@ -182,7 +134,7 @@ class _Sharder:
                 yield from self.gather_rows(op.output)
             case Linear():
                 own = self.columns(self.whole.widths[op.output], self.rank)
-                yield replace(_narrowed_linear(op, own), first_column=own.start)
+                yield replace(narrowed_linear(op, own), first_column=own.start)
                 yield from self.gather_columns(op.output)
             case RopeStore():
                 yield replace(op, input=self.heads_buffer, layer=op.layer - self.layers.start)
@@ -202,22 +154,13 @@ class _Sharder:
             wants=lambda rank: Region(range(self.spec.vocab_size), columns),
         )
         own = tokens(self.rank)
-        return replace(op, table=_narrowed(op.table, own), first_token=own.start, routes=routes)
+        return replace(op, table=narrowed(op.table, own), first_token=own.start, routes=routes)
 
     def project(self, op: Linear) -> Iterator[Operation]:
-        size, queries, keys = self.spec.head_dim, self.projected, self.keys(self.projected)
-        yield _narrowed_linear(op, *(_scaled(heads, size) for heads in (queries, keys, keys)))
+        yield self.projection(op)
         if self.layout.context == 1:
             return
-
-        def columns_for(rank: int) -> tuple[range, ...]:
-            """Where the rank's queries, keys and values are among those projected here."""
-            own, first_key = self.queries(rank), (len(queries) - keys.start) * size
-            return (
-                _scaled(own, size, -queries.start * size),
-                _scaled(self.keys(own), size, first_key),
-                _scaled(self.keys(own), size, first_key + len(keys) * size),
-            )
+        columns_for = self.projected_columns
 
         def regions(rows: range, columns: Iterable[range]) -> tuple[Region, ...]:
             return tuple(Region(rows, own) for own in columns)
@@ -237,19 +180,17 @@ class _Sharder:
         yield replace(op, input=self.heads_buffer, layer=layer, first_column=first)
         routes = self.routes(
             self.peers,
-            has=lambda rank: Region(self.all_rows, _scaled(self.queries(rank), size)),
+            has=lambda rank: Region(self.all_rows, scaled(self.queries(rank), size)),
             wants=lambda rank: Region(self.rows(rank), range(width)),
         )
         yield from self.exchange(op.output, routes)
 
     def experts(self, op: Experts) -> Experts:
-        count, groups, hidden = len(op.down), self.layout.experts, self.spec.hidden_size
-        inner, group_size = op.down[0].parts[0].columns, len(self.peers) // groups
+        count, inner, hidden = len(op.down), op.down[0].parts[0].columns, self.spec.hidden_size
 
         def held(width: int, rank: int) -> Region:
-            group, member = divmod(rank - self.peers.start, group_size)
-            columns = even_part(width, member, group_size, _COLUMN_UNIT)
-            return Region(even_part(count, group, groups), columns)
+            experts, member, members = self.expert_part(count, rank)
+            return Region(experts, even_part(width, member, members, _COLUMN_UNIT))
 
         experts, inner_columns = held(inner, self.rank)
         outputs = held(hidden, self.rank).columns
@@ -266,8 +207,8 @@ class _Sharder:
         starts = experts.start, inner_columns.start, outputs.start
         return replace(
             op,
-            gate_up=tuple(_narrowed(op.gate_up[index], inner_columns) for index in experts),
-            down=tuple(_narrowed(op.down[index], outputs) for index in experts),
+            gate_up=tuple(narrowed(op.gate_up[index], inner_columns) for index in experts),
+            down=tuple(narrowed(op.down[index], outputs) for index in experts),
             shard=ExpertShard(
                 self.columns(hidden, self.rank), *starts, inner_routes, output_routes
             ),

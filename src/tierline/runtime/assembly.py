@@ -9,6 +9,7 @@ import time
 from typing import Self
 
 from tierline import machine
+from tierline.backends.choice import choose_backend
 from tierline.backends.native.targets import choose_target
 from tierline.cluster.placement import place
 from tierline.config.resolve import Configuration
@@ -18,16 +19,19 @@ from tierline.core.keys import root_key
 from tierline.core.scheduler import Policy, Scheduler
 from tierline.engine.loop import Engine, StepRecord
 from tierline.engine.thread import EngineThread
+from tierline.errors import InputError
 from tierline.model.layout import choose_layout
 from tierline.runtime import budget, disk_tier, world
 from tierline.runtime.model import Model
 from tierline.runtime.ranks.interface import Ranks
 from tierline.runtime.ranks.local import LocalRank
+from tierline.runtime.ranks.messages import Begin
 from tierline.runtime.ranks.rank import Rank
 from tierline.runtime.ranks.remote import RemoteRanks
 
 logger = logging.getLogger(__name__)
 
+_CACHE_DTYPE = "kv_cache_config.dtype"
 _MACHINE_DEFAULT = "default for this machine"
 
 
@@ -56,14 +60,25 @@ def _with_found(config: Configuration, **found: object) -> Configuration:
     return config.with_values(new, _MACHINE_DEFAULT)
 
 
+def _with_backend(config: Configuration) -> Configuration:
+    config = _with_found(config, backend=choose_backend(config.settings.backend))
+    if config.settings.backend == "native" and config.value(_CACHE_DTYPE) == "bfloat16":
+        raise InputError(
+            f"{config.origin(_CACHE_DTYPE)}: {_CACHE_DTYPE} cannot be bfloat16 on the native"
+            " backend; use float16, which is as small and more precise"
+        )
+    return config
+
+
 def with_machine_defaults(config: Configuration) -> Configuration:
     """Fills in the settings whose defaults depend on this machine, as far as one rank's do."""
-    config = _with_found(config, backend="native")
+    config = _with_backend(config)
     if config.settings.world_size > 1:
         return config
+    if config.settings.backend == "native":
+        config = _with_found(config, kernel_target=choose_target(config.settings.kernel_target))
     [placement] = place([machine.processors()], None)
-    target = choose_target(config.settings.kernel_target)
-    return _with_found(config, kernel_target=target, num_threads=placement.threads)
+    return _with_found(config, num_threads=placement.threads)
 
 
 class Runtime:
@@ -71,11 +86,9 @@ class Runtime:
 
     def __init__(self, config: Configuration, model: Model, seq_len: int | None = None) -> None:
         """`seq_len` is the default of `max_seq_len`, where the caller knows its longest request."""
-        started, settings = time.perf_counter(), config.settings
+        started, config = time.perf_counter(), _with_backend(config)
+        settings = config.settings
         world.check_world(settings)
-        self.not_applied = config.not_applied(has_experts=model.spec.mixture is not None)
-        for name, reason in self.not_applied.items():
-            logger.warning("%s is not applied: %s", name, reason)
         self.model, self.layout = model, choose_layout(config, model.spec)
         length = budget.model_seq_len(config, model.spec, seq_len)
         weights = model.open_weights(settings)
@@ -92,7 +105,8 @@ class Runtime:
             else RemoteRanks(config, model.repository, self.layout)
         )
         try:
-            self._plan(config, length)
+            self._survey(config)
+            self._load(config, length)
             self._start()
         except BaseException:
             self.ranks.close(hurry=True)
@@ -101,45 +115,66 @@ class Runtime:
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self.load_seconds = time.perf_counter() - started
         logger.info(
-            "Loaded %s in %.2f s: %s weights, %s kernels, num_threads %s%s",
-            *(settings.model, self.load_seconds, self.dtype, self.surveys[0].kernel_target),
-            self.placements[0].threads,
+            "Loaded %s in %.2f s: %s weights, %s kernels, %s%s",
+            *(settings.model, self.load_seconds, self.dtype, self.needs[0].kernels),
+            gpu.name if (gpu := self.needs[0].gpu) else f"num_threads {self.placements[0].threads}",
             f", {self.layout.size} ranks" if self.layout.size > 1 else "",
         )
 
-    def _plan(self, config: Configuration, length: int) -> None:
-        """Decides threads and sizes for all ranks, before any of them loads its weights."""
+    def _survey(self, config: Configuration) -> None:
         self.surveys = surveys = self.ranks.survey()
+        world.check_devices(surveys)
+        self.needs = [survey.needs for survey in surveys]
+        self.on_gpu = self.needs[0].gpu is not None
+        self.dtype, self.weight_bytes = self.needs[0].dtype, max(n.weight_bytes for n in self.needs)
+        self.not_applied = config.not_applied(has_experts=self.model.spec.mixture is not None)
+        self.not_applied |= config.not_applied_on(self.on_gpu)
+        for name, reason in self.not_applied.items():
+            logger.warning("%s is not applied: %s", name, reason)
         self.placements = world.place_ranks(surveys, config.settings.num_threads)
-        self.dtype, self.weight_bytes = surveys[0].dtype, max(s.weight_bytes for s in surveys)
-        block_bytes = max(survey.block_bytes for survey in surveys)
-        self.host_budget = budget.size_host_tier(config, block_bytes)
-        host_blocks = self.host_budget.blocks if self.host_budget else 0
-        self.budget = budget.size_cache(
-            config, block_bytes, world.host_demands(surveys), host_blocks
+        by_host = [[self.needs[r].block_bytes for r in own] for own in world.ranks_by_host(surveys)]
+        self.disk_blocks = disk_tier.size_disk_tier(config, by_host)
+
+    def _load(self, config: Configuration, length: int) -> None:
+        """Sizes what it can before any rank loads its weights. Only a GPU's first tier waits."""
+        block_bytes, hosts = (
+            max(n.block_bytes for n in self.needs),
+            world.host_demands(self.surveys),
         )
+        self.host_budget = budget.size_host_tier(config, block_bytes, self.on_gpu)
+        self._host_blocks = self.host_budget.blocks if self.host_budget else 0
+        if self.on_gpu:
+            budget.check_host_memory(config, hosts, self._host_blocks)
+        else:
+            self._settle(
+                config, budget.size_cache(config, block_bytes, hosts, self._host_blocks), length
+            )
+        identities = self.ranks.prepare(self.placements)
+        self._identity = disk_tier.joint_identity(identities, self.layout)
+        free_bytes = self.ranks.warm_up()
+        if self.on_gpu:
+            self._settle(config, budget.size_gpu_cache(config, self.needs, free_bytes), length)
+
+    def _settle(self, config: Configuration, first_tier: budget.CacheBudget, length: int) -> None:
+        """Fixes the settings in effect."""
+        self.budget = first_tier
         if self.host_budget:
             logger.info("Host tier: %s", self.host_budget)
-        by_host = [[surveys[r].block_bytes for r in own] for own in world.ranks_by_host(surveys)]
-        self.disk_blocks = disk_tier.size_disk_tier(config, by_host)
         self.max_seq_len = budget.fit_seq_len(config, length, self.budget)
         if config.settings.max_seq_len is None:
             origin = "default for this model, cache and workload"
             config = config.with_values({"max_seq_len": self.max_seq_len}, origin)
+        if config.settings.backend == "native":
+            config = _with_found(config, kernel_target=self.needs[0].kernels)
         self.config = _with_found(
             config,
-            backend="native",
-            kernel_target=surveys[0].kernel_target,
             num_threads=self.placements[0].threads,
-            gpus_per_node=world.inferred_gpus_per_node(surveys),
+            gpus_per_node=world.inferred_gpus_per_node(self.surveys),
         )
 
     def _start(self) -> None:
         ranks, settings = self.ranks, self.config.settings
-        cache = settings.kv_cache_config
-        blocks = self.budget.blocks, self.host_budget.blocks if self.host_budget else 0
-        identities = ranks.prepare(self.placements, *blocks)
-        self._identity = disk_tier.joint_identity(identities, self.layout)
+        cache, blocks = settings.kv_cache_config, (self.budget.blocks, self._host_blocks)
         on_disk = ranks.on_disk if self.disk_blocks else None
         tiers = Tiers(
             cache.tokens_per_block, *blocks, on_disk, cache.secondary_offload_min_priority
@@ -150,7 +185,7 @@ class Runtime:
             self.engine.observers.append(_log_step)
         self.thread = EngineThread(self.engine)
         try:
-            ranks.begin(self._identity, self.thread.fail)
+            ranks.begin(Begin(self._identity, *blocks), self.thread.fail)
         except BaseException:
             self.thread.stop()
             raise

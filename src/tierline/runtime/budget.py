@@ -4,7 +4,15 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tierline.config.resolve import CACHE_BYTES, DEFAULT, HOST_BYTES, Configuration
+from tierline.backends.interface import Needs
+from tierline.config.resolve import (
+    CACHE_BYTES,
+    DEFAULT,
+    GPU_BYTES,
+    GPU_FRACTION,
+    HOST_BYTES,
+    Configuration,
+)
 from tierline.config.settings import CACHE_SPACE_VARIABLE
 from tierline.config.sizes import format_size
 from tierline.errors import InputError
@@ -14,7 +22,7 @@ from tierline.model.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 MAX_TOKENS = "kv_cache_config.max_tokens"
-_MAX_BLOCKS = (1 << 31) - 1
+_MAX_INDEX = (1 << 31) - 1  # of a block, and of a token in the first tier
 # For requests, outputs and the interpreter's growth.
 _SPARE_BYTES = 64 << 20
 
@@ -54,7 +62,7 @@ class HostDemand:
     block_bytes: int
 
 
-def size_host_tier(config: Configuration, block_bytes: int) -> CacheBudget | None:
+def size_host_tier(config: Configuration, block_bytes: int, on_gpu: bool) -> CacheBudget | None:
     cache = config.settings.kv_cache_config
     if not cache.host_cache_size:
         return None
@@ -65,20 +73,69 @@ def size_host_tier(config: Configuration, block_bytes: int) -> CacheBudget | Non
             f"{limit} is less than one block, which is {size} tokens and {block_bytes:,} bytes;"
             " raise it, or set it to 0"
         )
-    budget = CacheBudget(min(blocks, _MAX_BLOCKS), size, block_bytes, limit, f"raise {HOST_BYTES}")
+    budget = CacheBudget(min(blocks, _MAX_INDEX), size, block_bytes, limit, f"raise {HOST_BYTES}")
     if cache.max_tokens and cache.max_tokens >= size:
         capped = cache.max_tokens // size < blocks
         logger.warning(
             "The host tier takes the smaller of %s (%d tokens) and %s (%d tokens), so %s wins; to"
             " size the first tier alone, use %s in place of max_tokens",
             *(HOST_BYTES, budget.tokens, MAX_TOKENS, cache.max_tokens),
-            *("max_tokens" if capped else "host_cache_size", CACHE_BYTES),
+            *("max_tokens" if capped else "host_cache_size", GPU_BYTES if on_gpu else CACHE_BYTES),
         )
         if capped:
             limit = f"{MAX_TOKENS} = {cache.max_tokens} ({config.origin(MAX_TOKENS)})"
             cure = f"raise or remove {MAX_TOKENS}"
             return CacheBudget(cache.max_tokens // size, size, block_bytes, limit, cure)
     return budget
+
+
+def _tightest(
+    config: Configuration, block_bytes: int, limits: Sequence[tuple[int, str, str]]
+) -> CacheBudget:
+    """Of max_tokens and these limits, each a count of blocks with its name and its cure."""
+    cache = config.settings.kv_cache_config
+    size = cache.tokens_per_block
+    if cache.max_tokens:
+        limit = f"{MAX_TOKENS} = {cache.max_tokens} ({config.origin(MAX_TOKENS)})"
+        limits = [(cache.max_tokens // size, limit, f"raise {MAX_TOKENS}"), *limits]
+    blocks, limit, cure = min(limits, key=lambda own: own[0])
+    if blocks == 0:
+        raise InputError(
+            f"{limit} is less than one block, which is {size} tokens and {block_bytes:,} bytes;"
+            f" {cure}"
+        )
+    return CacheBudget(min(blocks, _MAX_INDEX // size), size, block_bytes, limit, cure)
+
+
+def size_gpu_cache(
+    config: Configuration, needs: Sequence[Needs], free_bytes: Sequence[int]
+) -> CacheBudget:
+    """One count of blocks for all ranks, from what each has free after its largest step."""
+    cache, limits = config.settings.kv_cache_config, []
+    block_bytes = max(own.block_bytes for own in needs)
+    if cap := cache.max_gpu_total_bytes:
+        limit = f"{GPU_BYTES} = {format_size(cap)} ({config.origin(GPU_BYTES)})"
+        limits.append((cap // block_bytes, limit, f"raise {GPU_BYTES}"))
+    share = f"{GPU_FRACTION} = {cache.free_gpu_memory_fraction} ({config.origin(GPU_FRACTION)})"
+    cure = f"raise {GPU_FRACTION}, lower max_num_tokens, or use more GPUs with --tp"
+    for rank, (own, free) in enumerate(zip(needs, free_bytes, strict=True)):
+        whose = f"rank {rank}'s" if len(needs) > 1 else "the"
+        limit = f"{share} of the {format_size(free)} free on {whose} GPU"
+        limits.append((int(cache.free_gpu_memory_fraction * free) // own.block_bytes, limit, cure))
+    chosen = _tightest(config, block_bytes, limits)
+    logger.info("KV cache: %s", chosen)
+    return chosen
+
+
+def check_host_memory(config: Configuration, hosts: Sequence[HostDemand], host_blocks: int) -> None:
+    """For ranks on GPUs, whose host tier is pinned and so takes all its memory at once."""
+    for host in hosts if host_blocks else ():
+        fixed, fixed_bytes = _fixed_memory(host, host_blocks)
+        if fixed_bytes > host.memory.available:
+            raise InputError(
+                f"{config.origin(HOST_BYTES)}: {fixed} are over the {_free_memory(host)}; lower"
+                f" {HOST_BYTES}"
+            )
 
 
 def size_cache(
@@ -89,12 +146,6 @@ def size_cache(
 ) -> CacheBudget:
     """One count of blocks for all ranks. `block_bytes` is that of the rank with the largest."""
     cache, origin = config.settings.kv_cache_config, config.origin(CACHE_BYTES)
-
-    def budget(blocks: int, limit: str, cure: str) -> CacheBudget:
-        return CacheBudget(
-            min(blocks, _MAX_BLOCKS), cache.tokens_per_block, block_bytes, limit, cure
-        )
-
     space = cache.cpu_kvcache_space_bytes
     if origin == DEFAULT:
         logger.info(
@@ -103,16 +154,8 @@ def size_cache(
             format_size(space),
         )
     limit = f"{CACHE_BYTES} = {format_size(space)} ({origin})"
-    chosen = budget(space // block_bytes, limit, f"raise {CACHE_BYTES} or {CACHE_SPACE_VARIABLE}")
-    if cache.max_tokens and cache.max_tokens // cache.tokens_per_block <= chosen.blocks:
-        limit = f"{MAX_TOKENS} = {cache.max_tokens} ({config.origin(MAX_TOKENS)})"
-        chosen = budget(cache.max_tokens // cache.tokens_per_block, limit, f"raise {MAX_TOKENS}")
-    if chosen.blocks == 0:
-        raise InputError(
-            f"{chosen.limit} is less than one block, which is {cache.tokens_per_block} tokens and"
-            f" {block_bytes:,} bytes; {chosen.cure}"
-        )
-
+    cure = f"raise {CACHE_BYTES} or {CACHE_SPACE_VARIABLE}"
+    chosen = _tightest(config, block_bytes, [(space // block_bytes, limit, cure)])
     for host in hosts:
         chosen = _fit(config, chosen, host, host_blocks)
     for host in hosts:

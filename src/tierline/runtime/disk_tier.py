@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tierline.backends.interface import RankBackend
 from tierline.config.resolve import DISK_BYTES, DISK_PATH, Configuration
-from tierline.config.settings import KvCacheConfig
 from tierline.config.sizes import format_size
 from tierline.core.keys import digest
 from tierline.errors import InputError
 from tierline.model.layout import Layout
-from tierline.model.spec import ModelSpec
 from tierline.storage.disk import DiskStore, blocks_within, least_budget
 from tierline.storage.folder import Folder
 
@@ -39,16 +38,14 @@ def described(value: Any) -> Any:
     return np.array(value, "<f4").tobytes().hex() if isinstance(value, float) else value
 
 
-def cache_identity(
-    spec: ModelSpec, cache: KvCacheConfig, numerics: str, dtypes: Sequence[str], weights: bytes
-) -> bytes:
-    """Covers all that a block's bytes depend on but its tokens. `dtypes` has each weight's."""
+def cache_identity(backend: RankBackend, block_tokens: int, weights: bytes) -> bytes:
+    """Covers all that a block's bytes depend on but its tokens."""
     description = {
-        "model": described(spec),
-        "numerics": numerics,
-        "weight_dtypes": list(dtypes),
-        "kv_dtype": cache.stored_dtype,
-        "tokens_per_block": cache.tokens_per_block,
+        "model": described(backend.program.spec),
+        "numerics": backend.numerics,
+        "weight_dtypes": list(backend.weight_dtypes),
+        "kv_dtype": backend.needs.cache_dtype,
+        "tokens_per_block": block_tokens,
     }
     return digest((b"D", json.dumps(description, sort_keys=True).encode()), (b"W", weights))
 
@@ -65,8 +62,12 @@ def namespace_of(identity: bytes, rank: int) -> bytes:
     return (digest((b"I", identity), (b"R", b"%d" % rank)) if rank else identity)[:8]
 
 
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (never raises)
+
+
 def folder_at(path: str | Path) -> Folder:
-    return Folder(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (never raises)
+    return Folder(absolute(path))
 
 
 def unusable_folder(config: Configuration, error: OSError) -> InputError:

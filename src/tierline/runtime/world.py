@@ -28,6 +28,23 @@ def check_world(settings: Settings) -> None:
         )
 
 
+def check_devices(surveys: Sequence[Survey]) -> None:
+    """Either each rank has a GPU of its own, or none has one."""
+    owners: dict[str, int] = {}
+    for rank, survey in enumerate(surveys):
+        gpu, name = survey.needs.gpu, f"rank {rank} on {survey.host}"
+        if (gpu is None) != (surveys[0].needs.gpu is None):
+            raise InputError(
+                f"{name} has {'a' if gpu else 'no'} CUDA device, unlike rank 0 on "
+                f"{surveys[0].host}; check its driver, its PyTorch and CUDA_VISIBLE_DEVICES"
+            )
+        if gpu and (owner := owners.setdefault(gpu.uuid, rank)) != rank:
+            raise InputError(
+                f"{name} would share GPU {gpu.number} with rank {owner}, but each needs its own;"
+                " start fewer ranks there, or raise gpus_per_node or widen CUDA_VISIBLE_DEVICES"
+            )
+
+
 def ranks_by_host(surveys: Sequence[Survey]) -> list[list[int]]:
     hosts: dict[int, list[int]] = {}
     for rank, survey in enumerate(surveys):
@@ -56,9 +73,9 @@ def host_demands(surveys: Sequence[Survey]) -> list[HostDemand]:
                 label=f" on {own[0].host}, for {len(own)} of the ranks" if len(surveys) > 1 else "",
                 ranks=len(own),
                 memory=min((survey.memory for survey in own), key=lambda memory: memory.available),
-                weight_bytes=sum(survey.weight_bytes for survey in own),
-                scratch_bytes=sum(survey.scratch_bytes for survey in own),
-                block_bytes=sum(survey.block_bytes for survey in own),
+                weight_bytes=sum(s.needs.weight_bytes for s in own if not s.needs.gpu),
+                scratch_bytes=sum(survey.needs.scratch_bytes for survey in own),
+                block_bytes=sum(survey.needs.block_bytes for survey in own),
             )
         )
     return demands

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tierline.errors import InputError
 from tierline.model.program import Slice
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -27,3 +28,8 @@ def chunk_rows(part: Slice, row_bytes: int) -> list[int]:
     """How many rows each chunk of the slice has."""
     step = max(1, CHUNK_BYTES // row_bytes)
     return [min(step, part.rows - done) for done in range(0, part.rows, step)]
+
+
+def not_finite(part: Slice, stored: str, kept: str) -> InputError:
+    cure = "set dtype to auto" if kept == "float16" != stored else "the checkpoint is damaged"
+    return InputError(f"{part.name} holds a NaN or an infinity in {kept}; {cure}")

@@ -7,18 +7,21 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline.backends.interface import ADJUSTMENT, Draw, Outcome, StepCancelled
+from tierline.backends.interface import ADJUSTMENT, Draw, Needs, Outcome, StepCancelled, block_bytes
+from tierline.backends.memory import reserve
 from tierline.backends.native import _kernels
 from tierline.backends.native.binding import bind_program
-from tierline.backends.native.memory import reserve
 from tierline.backends.native.packing import PackedWeights, WeightLayout
-from tierline.cluster.mesh import MpiLibrary
-from tierline.config.settings import KvCacheConfig, Settings
+from tierline.backends.native.targets import choose_target
+from tierline.cluster.mesh import Mesh
+from tierline.config.settings import Settings
 from tierline.core.plan import Plan
 from tierline.errors import InputError
 from tierline.model import program as ops
-from tierline.storage.memory import RamBlocks
-from tierline.weights.source import ELEMENT_BYTES
+from tierline.model.layout import Layout
+from tierline.model.sharding import shard
+from tierline.storage.memory import BlockMemory, RamBlocks
+from tierline.weights.source import WeightSource
 
 # Part of every block's key. Raise it with any change to the bits or the layout of a block.
 NUMERICS_VERSION = 1
@@ -38,17 +41,11 @@ _DRAW = np.dtype(
 _NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 
 
-def block_bytes(program: ops.Program, cache: KvCacheConfig) -> int:
-    shard = program.shard
-    keys_and_values = 2 * len(shard.layers) * len(shard.kv_heads) * program.spec.head_dim
-    return keys_and_values * cache.tokens_per_block * ELEMENT_BYTES[cache.stored_dtype]
-
-
 def _expert_rows(settings: Settings) -> int:
     return min(settings.moe_config.max_num_tokens or _PASS_ROWS, _PASS_ROWS)
 
 
-def scratch_bytes(program: ops.Program, settings: Settings) -> int:
+def _scratch_bytes(program: ops.Program, settings: Settings) -> int:
     """About the most memory that a step takes beside the weights and the cache."""
     spec = program.spec
     floats = _PASS_ROWS * (sum(program.widths.values()) - spec.vocab_size)
@@ -62,41 +59,59 @@ def scratch_bytes(program: ops.Program, settings: Settings) -> int:
 class NativeBackend:
     def __init__(
         self,
-        program: ops.Program,
-        layout: WeightLayout,
+        whole: ops.Program,
+        source: WeightSource,
         settings: Settings,
-        block_count: int,
-        host_blocks: int,
-        library: MpiLibrary | None = None,
+        layout: Layout,
+        mesh: Mesh | None,
     ) -> None:
-        config = settings.kv_cache_config
-        size = block_bytes(program, config)
-        # The executor borrows these two. Attention may read one vector past the last block.
-        self.cache = reserve(block_count * size + 4 * _kernels.LANES, "the KV cache")
-        self._weights = PackedWeights(layout)
-        host = reserve(host_blocks * size, "the host tier") if host_blocks else self.cache[:0]
-        primary = self.cache[: block_count * size]
-        self.memory = RamBlocks(primary.reshape(-1, size), host.reshape(-1, size))
-        bound = bind_program(program, self._weights)
+        self.program = program = shard(whole, layout, mesh.rank if mesh else 0)
+        self._settings, self._mesh = settings, mesh
+        self.executor: _kernels.Executor | None = None
+        self._places = WeightLayout(program, source, settings.dtype)
+        cache = settings.kv_cache_config
+        cache_dtype = "float16" if cache.dtype == "auto" else cache.dtype
+        self.numerics = f"native {NUMERICS_VERSION}"
+        self.weight_dtypes: Sequence[str] = [place.dtype for place in self._places.places.values()]
+        self.needs = Needs(
+            kernels=choose_target(settings.kernel_target),
+            dtype=self._places.dtype,
+            cache_dtype=cache_dtype,
+            weight_bytes=self._places.size,
+            scratch_bytes=_scratch_bytes(program, settings),
+            block_bytes=block_bytes(program, cache.tokens_per_block, cache_dtype),
+        )
+
+    def load(self, threads: int) -> None:
+        self._threads, self._weights = threads, PackedWeights(self._places)
+
+    def warm_up(self) -> int:
+        return 0
+
+    def allocate(self, blocks: int, host_blocks: int) -> BlockMemory:
+        program, needs, threads = self.program, self.needs, self._threads
+        size, block_tokens = needs.block_bytes, self._settings.kv_cache_config.tokens_per_block
+        # The executor borrows this and the weights. Attention may read a vector past the end.
+        self.cache = reserve(blocks * size + 4 * _kernels.LANES, "the KV cache")
+        host = reserve(host_blocks * size, "the host tier")
         heads = len(program.shard.layers), len(program.shard.kv_heads), program.spec.head_dim
-        shape = block_count, config.tokens_per_block, *heads
-        transport = _kernels.mpi_transport(*library) if library else None
-        cache = _kernels.KvCache(self.cache, _kernels.Dtype[config.stored_dtype], *shape)
-        threads = settings.num_threads or 1
-        limits = _kernels.Limits(threads, _PASS_ROWS, _HEAD_ROWS, _expert_rows(settings))
+        dtype = _kernels.Dtype[needs.cache_dtype]
+        cache = _kernels.KvCache(self.cache, dtype, blocks, block_tokens, *heads)
+        transport = _kernels.mpi_transport(*self._mesh.library()) if self._mesh else None
+        limits = _kernels.Limits(threads, _PASS_ROWS, _HEAD_ROWS, _expert_rows(self._settings))
+        bound = bind_program(program, self._weights)
         try:
-            self.executor = _kernels.Executor(
-                settings.kernel_target, bound, cache, limits, transport
-            )
+            self.executor = _kernels.Executor(needs.kernels, bound, cache, limits, transport)
         except (RuntimeError, MemoryError) as error:
             raise InputError(
                 f"cannot start {threads} threads ({error}); lower num_threads"
             ) from None
+        return RamBlocks(self.cache[: blocks * size].reshape(-1, size), host.reshape(-1, size))
 
     def run(
         self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
     ) -> list[Outcome | None]:
-        """None stands for a draw that another rank makes."""
+        assert self.executor is not None
         spans, first_block = [], 0
         for span in plan.spans:
             spans.append((len(span.tokens), span.position, first_block))
@@ -120,4 +135,11 @@ class NativeBackend:
             raise StepCancelled from None
 
     def cancel(self) -> None:
-        self.executor.cancel()
+        if self.executor:
+            self.executor.cancel()
+
+    def device_peak_bytes(self) -> int:
+        return 0
+
+    def close(self) -> None:
+        """Its memory goes with this object, since the disk tier may still be reading it."""

@@ -54,6 +54,8 @@ def _bind(op: ops.Operation, weights: PackedWeights) -> "_kernels._Operation":
             return _kernels.Exchange(op.input, op.output, _routes(op.routes))
         case ops.SelectRows():
             return _kernels.SelectRows(op.input, op.output)
+        case ops.Collective():
+            raise ValueError("the native backend's ranks never add up each other's values")
     assert_never(op)
 
 

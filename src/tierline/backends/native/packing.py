@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tierline.backends.memory import reserve
 from tierline.backends.native import _kernels
-from tierline.backends.native.memory import reserve
-from tierline.errors import InputError
 from tierline.model.program import Program, Weight
-from tierline.weights.source import ELEMENT_BYTES, WeightSource
+from tierline.weights.source import ELEMENT_BYTES, WeightSource, not_finite
 
 _CACHE_LINE = 64
 
@@ -98,9 +97,5 @@ class PackedWeights:
                     part=index if weight.gated else 0,
                 )
                 if not finite:
-                    narrowed = place.dtype == "float16" != dtype
-                    cure = "set dtype to auto" if narrowed else "the checkpoint is damaged"
-                    raise InputError(
-                        f"{part.name} holds a NaN or an infinity in {place.dtype}; {cure}"
-                    )
+                    raise not_finite(part, dtype, place.dtype)
                 output += chunk.size // (place.inputs * ELEMENT_BYTES[dtype])

@@ -39,7 +39,7 @@ class Connection:
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda cause: None
         self.on_arrived: Callable[[Arrived], None] = lambda arrived: None
-        self.statuses = [Status(0) for _ in range(ranks)]
+        self.statuses = [Status() for _ in range(ranks)]
         self._answers: list[queue.SimpleQueue[Reply | None]] = []
         self._answers += (queue.SimpleQueue() for _ in range(ranks))
         self._said: set[str] = set()

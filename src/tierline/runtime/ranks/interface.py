@@ -6,18 +6,21 @@ from typing import Protocol
 from tierline.backends.interface import Backend
 from tierline.cluster.placement import Placement
 from tierline.core.transfers import Transfer
-from tierline.runtime.ranks.messages import Status, Survey
+from tierline.runtime.ranks.messages import Begin, Status, Survey
 
 
 class Ranks(Backend, Protocol):
-    """The first three are called once, in order. Lists have an item for each rank."""
+    """The first four are called once, in order. Lists have an item for each rank."""
 
     def survey(self) -> list[Survey]: ...
 
-    def prepare(self, placements: list[Placement], blocks: int, host_blocks: int) -> list[bytes]:
+    def prepare(self, placements: list[Placement]) -> list[bytes]:
         """Loads the weights, and returns identities."""
 
-    def begin(self, identity: bytes, on_failure: Callable[[str], None]) -> None: ...
+    def warm_up(self) -> list[int]:
+        """Returns the free memory of each rank's GPU."""
+
+    def begin(self, order: Begin, on_failure: Callable[[str], None]) -> None: ...
 
     def on_disk(self, key: bytes) -> bool: ...
 

@@ -6,28 +6,30 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline import machine
 from tierline.backends.interface import Draw, Outcome, Pending
 from tierline.cluster.placement import Placement
 from tierline.core.plan import Plan
 from tierline.core.transfers import Transfer
-from tierline.runtime.ranks.messages import Status, Survey
+from tierline.runtime.ranks.messages import Begin, Status, Survey
 from tierline.runtime.ranks.rank import Rank
 
 
 class LocalRank:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self._peak_bytes = 0
+        self._peaks = 0, 0
 
     def survey(self) -> list[Survey]:
         return [self.rank.survey()]
 
-    def prepare(self, placements: list[Placement], blocks: int, host_blocks: int) -> list[bytes]:
-        return [self.rank.prepare(placements[0], blocks, host_blocks)]
+    def prepare(self, placements: list[Placement]) -> list[bytes]:
+        return [self.rank.prepare(placements[0])]
 
-    def begin(self, identity: bytes, on_failure: Callable[[str], None]) -> None:
-        self.rank.begin(identity)
+    def warm_up(self) -> list[int]:
+        return [self.rank.backend.warm_up()]
+
+    def begin(self, order: Begin, on_failure: Callable[[str], None]) -> None:
+        self.rank.begin(order)
 
     def start(
         self, plan: Plan, draws: Sequence[Draw], logits: NDArray[np.float32] | None = None
@@ -45,8 +47,8 @@ class LocalRank:
         self.rank.move(transfers, loaded)
 
     def statuses(self) -> list[Status]:
-        return [self.rank.status(self._peak_bytes)]
+        return [self.rank.status(*self._peaks)]
 
     def close(self, hurry: bool) -> None:
-        self._peak_bytes = machine.peak_memory()
+        self._peaks = self.rank.peaks()
         self.rank.close(hurry)

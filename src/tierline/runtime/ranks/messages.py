@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from tierline.backends.interface import ADJUSTMENT, Draw, Outcome
+from tierline.backends.interface import ADJUSTMENT, Draw, Needs, Outcome
 from tierline.cluster.placement import Placement
 from tierline.core.plan import Plan
 from tierline.core.transfers import Exchange, Load, Save, Transfer
@@ -35,11 +35,7 @@ class Survey(_Message):
     processors: Processors
     memory: Memory
     gpus: int
-    kernel_target: str
-    dtype: str
-    weight_bytes: int
-    scratch_bytes: int
-    block_bytes: int
+    needs: Needs
     model_digest: bytes  # of the architecture and the tensors' names, shapes and types
     files_digest: bytes  # equal only for the very same files
 
@@ -58,18 +54,26 @@ class Prepare(_Message):
     """Load the weights, and answer with Prepared."""
 
     placements: list[Placement]
-    blocks: int
-    host_blocks: int
 
 
 class Prepared(_Message):
     identity: bytes  # of this rank's part of a block; empty without a disk tier
 
 
+class WarmUp(_Message):
+    """Answer with Warmed. This follows Prepare apart, since no rank may be missing from it."""
+
+
+class Warmed(_Message):
+    free_gpu_bytes: int
+
+
 class Begin(_Message):
-    """Start the disk tier under the whole model's identity, and answer with Done."""
+    """Start the tiers under the whole model's identity, and answer with Done."""
 
     identity: bytes
+    blocks: int
+    host_blocks: int
 
 
 class Step(_Message):
@@ -121,7 +125,8 @@ class Close(_Message):
 class Status(_Message):
     """Comes before each Done, and now and then while it changes."""
 
-    peak_bytes: int
+    peak_bytes: int = 0
+    device_peak_bytes: int = 0
     disk: DiskCounters = msgspec.field(default_factory=DiskCounters)
     folder_blocks: int = 0  # of every rank and model
     blocks_at_start: int = 0
@@ -143,8 +148,10 @@ class Refusal(_Message):
     reason: str
 
 
-Order: TypeAlias = Open | Compare | Prepare | Begin | Step | Move | Close
-Reply: TypeAlias = Survey | Digests | Prepared | Drawn | Arrived | Status | Done | Notice | Refusal
+Order: TypeAlias = Open | Compare | Prepare | WarmUp | Begin | Step | Move | Close
+Reply: TypeAlias = (
+    Survey | Digests | Prepared | Warmed | Drawn | Arrived | Status | Done | Notice | Refusal
+)
 
 
 def _adjustments(kind: type, raw: bytes) -> Any:

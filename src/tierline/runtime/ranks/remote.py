@@ -18,7 +18,7 @@ from tierline.core.plan import Plan
 from tierline.core.transfers import Save, Transfer
 from tierline.errors import EngineError
 from tierline.model.layout import Layout
-from tierline.runtime.disk_tier import folder_at, namespace_of
+from tierline.runtime.disk_tier import absolute, folder_at, namespace_of
 from tierline.runtime.ranks import messages
 from tierline.runtime.ranks.agreement import check_agreement
 from tierline.runtime.ranks.connection import Connection
@@ -38,7 +38,7 @@ def _portable(config: Configuration, repository: Repository) -> dict[str, Any]:
         values["model"] = str(repository.folder.absolute())
     values["revision"] = None if repository.folder else repository.revision
     for block, name in ((values, "download_dir"), (cache, "disk_cache_path")):
-        block[name] = block[name] and str(folder_at(block[name]).path)
+        block[name] = block[name] and str(absolute(block[name]))
     return values | {"skip_tokenizer_init": True, "generation_config": "trtllm"}
 
 
@@ -57,15 +57,19 @@ class RemoteRanks:
         check_agreement(self._settings["model"], surveys, partial(ask, kind=messages.Digests))
         return surveys
 
-    def prepare(self, placements: list[Placement], blocks: int, host_blocks: int) -> list[bytes]:
-        order = messages.Prepare(placements, blocks, host_blocks)
+    def prepare(self, placements: list[Placement]) -> list[bytes]:
+        order = messages.Prepare(placements)
         return [reply.identity for reply in self._connection.ask(order, messages.Prepared)]
 
-    def begin(self, identity: bytes, on_failure: Callable[[str], None]) -> None:
-        self._namespace = namespace_of(identity, 0)
+    def warm_up(self) -> list[int]:
+        replies = self._connection.ask(messages.WarmUp(), messages.Warmed)
+        return [reply.free_gpu_bytes for reply in replies]
+
+    def begin(self, order: messages.Begin, on_failure: Callable[[str], None]) -> None:
+        self._namespace = namespace_of(order.identity, 0)
         self._folder = folder_at(self._settings["kv_cache_config"]["disk_cache_path"] or "")
         self._connection.on_failure = on_failure
-        self._connection.ask(messages.Begin(identity), messages.Done)
+        self._connection.ask(order, messages.Done)
         self._running = True
 
     def start(

@@ -1,10 +1,10 @@
 """The process of one rank: it does what each driver in turn says."""
 
-import contextlib
 import logging
 import os
 import socket
 import sys
+import threading
 import time
 
 import numpy as np
@@ -17,7 +17,7 @@ from tierline.cluster.station import Station
 from tierline.config.resolve import Configuration
 from tierline.config.settings import Settings
 from tierline.errors import InputError
-from tierline.runtime.disk_tier import folder_at
+from tierline.runtime.disk_tier import absolute
 from tierline.runtime.model import Model
 from tierline.runtime.ranks import messages
 from tierline.runtime.ranks.agreement import tensor_digests
@@ -37,7 +37,8 @@ class _Session(logging.Handler):
         self._station = station
         self._rank: Rank | None = None
         self._disk_path: str | None = None
-        self._reported, self._reported_at = messages.Status(0), 0.0
+        self._reported, self._reported_at = messages.Status(), 0.0
+        self._reporting = threading.Lock()  # so that an older status never follows a newer
 
     def serve(self, first: bytes) -> None:
         message: bytes | None = first
@@ -54,16 +55,21 @@ class _Session(logging.Handler):
 
     def report_changes(self) -> None:
         now, rank = time.monotonic(), self._rank
-        if rank and now > self._reported_at + _STATUS_SECONDS and rank.status() != self._reported:
-            self._reported, self._reported_at = rank.status(), now
+        due = now > self._reported_at + _STATUS_SECONDS
+        if rank and due and (status := rank.status()) != self._reported:
+            self._reported, self._reported_at = status, now
             self._report(rank)
 
     def _reply(self, reply: Reply) -> None:
         self._station.reply(messages.encode(reply))
 
     def _report(self, rank: Rank) -> None:
-        with self.lock or contextlib.nullcontext():  # so that an older status never follows a newer
-            self._reply(rank.status(machine.peak_memory()))
+        with self._reporting:
+            self._reply(rank.status(*rank.peaks()))
+
+    def _report_done(self, rank: Rank) -> None:
+        self._report(rank)
+        self._reply(messages.Done())
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, messages.Open):
@@ -80,15 +86,15 @@ class _Session(logging.Handler):
             case messages.Compare():
                 self._reply(tensor_digests(rank.weights, *order.parts[number]))
             case messages.Prepare():
-                identity = rank.prepare(order.placements[number], order.blocks, order.host_blocks)
-                self._reply(messages.Prepared(identity))
-            case messages.Begin() | messages.Close():
-                if isinstance(order, messages.Begin):
-                    rank.begin(order.identity)
-                else:
-                    self._let_go(order.hurry)
-                self._report(rank)
-                self._reply(messages.Done())
+                self._reply(messages.Prepared(rank.prepare(order.placements[number])))
+            case messages.WarmUp():
+                self._reply(messages.Warmed(rank.backend.warm_up()))
+            case messages.Begin():
+                rank.begin(order)
+                self._report_done(rank)
+            case messages.Close():
+                self._let_go(order.hurry)
+                self._report_done(rank)
 
     def _open(self, order: messages.Open) -> Rank:
         config = Configuration(Settings.model_validate(order.settings), order.origins)
@@ -108,13 +114,12 @@ class _Session(logging.Handler):
 
     def _let_go(self, hurry: bool) -> None:
         rank, self._rank = self._rank, None
+        path, self._disk_path = self._disk_path, None
         if rank:
             rank.close(hurry)
         # The driver can remove a scratch tier on its own host only.
-        if self._disk_path and (path := folder_at(self._disk_path).path).name.startswith(
-            SCRATCH_PREFIX
-        ):
-            clear_abandoned_scratch(path.parent)
+        if path and absolute(path).name.startswith(SCRATCH_PREFIX):
+            clear_abandoned_scratch(absolute(path).parent)
 
 
 def _serve(station: Station) -> None:

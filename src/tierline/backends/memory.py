@@ -11,6 +11,8 @@ from tierline.errors import InputError
 
 
 def reserve(size: int, purpose: str) -> NDArray[np.uint8]:
+    if size == 0:
+        return np.empty(0, np.uint8)
     try:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:

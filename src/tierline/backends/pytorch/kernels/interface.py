@@ -1,0 +1,86 @@
+"""The arithmetic of a step besides its dense products, which has a plain and a Triton form.
+
+Tensors are contiguous, with a row for each token. Sums are taken in float32.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Heads(NamedTuple):
+    """A rank's attention heads. A row has its queries, then its keys, then its values."""
+
+    queries: int
+    kv: int
+    size: int
+    group: int  # query heads to a KV head, in the whole model
+    skipped: int  # of the first group, which another rank has
+
+
+class Context(NamedTuple):
+    """Where the rows of a step find their keys and values.
+
+    A tile is a run of one request's rows, as four integers: its first row, its rows, its first
+    position and where its request starts in `blocks`. A padding row's position is -1.
+    """
+
+    singles: Tensor  # the tiles of requests with one row
+    tiles: Tensor  # the others, of at most `tile_rows` rows
+    blocks: Tensor
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # float32, [rows, head size / 2]
+    sin: Tensor
+
+
+class HeadNorms(NamedTuple):
+    weights: Tensor  # [2, head size], for queries and for keys
+    epsilon: float
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # int32, [rows, experts per token]
+    weights: Tensor  # float32
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Tensor  # [experts held, 2 * inner, hidden]
+    down: Tensor  # [experts held, hidden, inner]
+    first_expert: int
+
+
+class Kernels(Protocol):
+    """`cache` is one layer's: [blocks, keys and then values of each KV head, tokens, head size]."""
+
+    def tile_rows(self, heads: Heads, element_bytes: int) -> int: ...
+
+    def add_norm(
+        self, residual: Tensor, addend: Tensor | None, scale: float, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        """Adds to the float32 residual in place, and gives its norm in the weight's type."""
+
+    def gate(self, gate_up: Tensor) -> Tensor: ...
+
+    def rope_store(
+        self,
+        rows: Tensor,
+        heads: Heads,
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> None:
+        """Rotates the queries in place. A row whose slot is -1 stores nothing."""
+
+    def attend(
+        self, rows: Tensor, heads: Heads, cache: Tensor, context: Context, scale: float
+    ) -> Tensor:
+        """A padding row gets zeros."""
+
+    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
+        """Ties go to the lower expert."""
+
+    def mix(self, rows: Tensor, routing: Routing, experts: ExpertWeights) -> Tensor:
+        """The weighted sum of the chosen experts' outputs, over those that are held."""

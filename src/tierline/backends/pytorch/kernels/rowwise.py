@@ -1,0 +1,133 @@
+"""Triton kernels that pass over each row once: the norm, the gate, and rope-and-store."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tierline.backends.pytorch.kernels.interface import HeadNorms, Heads, Rotation
+
+_GATE_COLUMNS = 1024
+_HEADS_AT_ONCE = 8
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor,
+    addend: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    scale: float,
+    epsilon: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(residual + places, inside, 0.0)
+    if addend is not None:
+        values += scale * tl.load(addend + places, inside, 0.0).to(tl.float32)
+        tl.store(residual + places, values, inside)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+    tl.store(output + places, values * tl.load(weight + columns, inside).to(tl.float32), inside)
+
+
+def add_norm(
+    residual: Tensor, addend: Tensor | None, scale: float, weight: Tensor, epsilon: float
+) -> Tensor:
+    rows, width = residual.shape
+    output, padded = torch.empty_like(residual, dtype=weight.dtype), triton.next_power_of_2(width)
+    warps = min(max(padded // 512, 1), 16)
+    _add_norm[rows,](
+        residual, addend, weight, output, scale, epsilon, width, padded, num_warps=warps
+    )
+    return output
+
+
+@triton.jit
+def _gate(
+    gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    gates = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    ups = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + columns, gates * tl.sigmoid(gates) * ups, inside)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    output = gate_up.new_empty(rows, width)
+    _gate[rows, triton.cdiv(width, _GATE_COLUMNS)](gate_up, output, width, _GATE_COLUMNS)
+    return output
+
+
+@triton.jit
+def _rope_store(
+    rows: tl.tensor,
+    norms: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    epsilon: float,
+    QUERIES: tl.constexpr,
+    KV: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    pair = tl.arange(0, PADDED)[None, :]
+    inside = (head < QUERIES + 2 * KV) & (pair < HALF)
+    turns = inside & (head < QUERIES + KV)
+    source = rows + (row * (QUERIES + 2 * KV) + head) * (2 * HALF) + pair
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+
+    if norms is not None:
+        squares = tl.sum(low * low + high * high, 1)[:, None]
+        shrink = tl.where(turns, tl.rsqrt(squares / (2 * HALF) + epsilon), 1.0)
+        weight = norms + tl.where(head < QUERIES, 0, 2 * HALF) + pair
+        low *= shrink * tl.load(weight, turns, 1.0).to(tl.float32)
+        high *= shrink * tl.load(weight + HALF, turns, 1.0).to(tl.float32)
+    cos = tl.where(turns, tl.load(cosines + row * HALF + pair, pair < HALF, 0.0), 1.0)
+    sin = tl.where(turns, tl.load(sines + row * HALF + pair, pair < HALF, 0.0), 0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    tl.store(source, low, inside & (head < QUERIES))
+    tl.store(source + HALF, high, inside & (head < QUERIES))
+
+    slot = tl.load(slots + row).to(tl.int64)
+    place = (head - QUERIES) * BLOCK_TOKENS + slot % BLOCK_TOKENS
+    target = cache + slot // BLOCK_TOKENS * BLOCK_STRIDE + place * (2 * HALF) + pair
+    stored = inside & (head >= QUERIES) & (slot >= 0)
+    tl.store(target, tl.clamp(low, -LARGEST, LARGEST, tl.PropagateNan.ALL), stored)
+    tl.store(target + HALF, tl.clamp(high, -LARGEST, LARGEST, tl.PropagateNan.ALL), stored)
+
+
+def rope_store(
+    rows: Tensor,
+    heads: Heads,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: Tensor,
+    slots: Tensor,
+) -> None:
+    weights, epsilon = norms or (None, 0.0)
+    _rope_store[rows.shape[0], triton.cdiv(heads.queries + 2 * heads.kv, _HEADS_AT_ONCE)](
+        *(rows, weights, *rotation, cache, slots, epsilon),
+        QUERIES=heads.queries,
+        KV=heads.kv,
+        HALF=heads.size // 2,
+        PADDED=triton.next_power_of_2(heads.size // 2),
+        HEADS=_HEADS_AT_ONCE,
+        BLOCK_STRIDE=cache.stride(0),
+        BLOCK_TOKENS=cache.shape[2],
+        LARGEST=torch.finfo(cache.dtype).max,
+    )

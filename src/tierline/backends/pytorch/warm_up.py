@@ -1,0 +1,28 @@
+"""Steps that take the most memory that any can, and that compile every kernel."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tierline.backends.interface import ADJUSTMENT, Draw
+from tierline.config.settings import Settings
+from tierline.core.plan import Plan, Span
+
+
+def _span(tokens: int, block_tokens: int) -> Span:
+    """All its blocks are block 0, since no kernel's memory depends on the context."""
+    return Span(0, 0, (0,) * tokens, (0,) * -(-tokens // block_tokens), True, 0, ())
+
+
+def warm_up_steps(settings: Settings, head_rows: int) -> Iterator[tuple[Plan, list[Draw]]]:
+    block_tokens, rows = settings.kv_cache_config.tokens_per_block, settings.max_num_tokens
+    rows = min(rows, settings.max_batch_size * (settings.max_seq_len or rows))
+    generating = min(settings.max_batch_size, rows) - 1
+    single = _span(1, block_tokens)
+    yield Plan((single,)), [Draw(0)]
+
+    # Every request but one generates, that one has the other rows, and each draw does all it can.
+    spans = (single,) * generating + (_span(rows - generating, block_tokens),)
+    penalty = np.array([(0, 2.0, 1.0)], ADJUSTMENT)
+    costliest = Draw(0, logprobs=1, temperature=1.0, top_p=0.5, adjustments=penalty)
+    yield Plan(spans), [costliest] * min(rows, 2 * head_rows)

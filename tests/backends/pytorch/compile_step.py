@@ -1,0 +1,85 @@
+"""Runs steps of full-size models on tensors without values, and compiles each kernel for sm_90.
+
+No value of such a tensor can be read, so a step that gets through never waits for the device. This
+is a program of its own because Triton's interpreter, once chosen, holds for the whole process.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu import LLAMA_8B
+from tierline.backends.pytorch import backend, sampler, weights
+from tierline.backends.pytorch.device import Cpu
+from tierline.backends.pytorch.kernels import fused
+from tierline.backends.pytorch.warm_up import warm_up_steps
+from tierline.config.settings import Settings
+from tierline.model.decoder import record
+from tierline.model.families import spec_from_config
+from tierline.model.layout import Layout
+from tierline.weights.dummy import DummyWeights
+
+DENSE = {**LLAMA_8B, "num_hidden_layers": 2}
+MIXTURE = {
+    **DENSE,
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+
+class Valueless(Cpu):
+    place, kernels = torch.device("meta"), fused
+
+    def upload(self, values):
+        return torch.from_numpy(values).to(self.place)
+
+    def new_tiers(self, blocks, host_blocks, block_bytes):
+        return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.place), None
+
+
+def run_steps(config, dtype):
+    program, settings = record(spec_from_config(config, "config")), Settings(dtype=dtype)
+    own = backend.TorchBackend(
+        program, DummyWeights(0, dtype), settings, Layout(1, 1, 1, (2,)), None
+    )
+    own.load(1)
+    own.allocate(1, 0)
+    for plan, draws in warm_up_steps(settings, 4):
+        own.run(plan, [*draws, draws[0]._replace(top_p=1.0), draws[0]._replace(known_token=1)])
+
+
+def main(dtype):
+    compiled, launch = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = launch(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    backend.open_device = lambda *_: Valueless()
+    weights._fill = lambda *_: None
+    sampler.Sampling.outcomes = lambda self: [None] * len(self._draws)
+
+    for config in (DENSE, MIXTURE):
+        run_steps(config, dtype)
+    for kernel in compiled.values():
+        found = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
+        print(json.dumps({"name": kernel.name, "wgmma": "wgmma" in kernel.asm["ptx"], **found}))
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,159 @@
+"""Each Triton kernel against its plain form: in Triton's interpreter, and on a GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+from tierline.backends.pytorch.batch import Packer
+from tierline.backends.pytorch.kernels import attention, fused, plain
+from tierline.backends.pytorch.kernels.interface import (
+    ExpertWeights,
+    HeadNorms,
+    Heads,
+    Rotation,
+    Routing,
+)
+from tierline.core.plan import Plan, Span
+
+# The interpreter cannot compute in bfloat16.
+CASES = [
+    *(pytest.param(("cpu", dtype), id=f"interpreted {dtype}") for dtype in ("float32", "float16")),
+    *(
+        pytest.param(("cuda", dtype), id=f"cuda {dtype}", marks=pytest.mark.gpu)
+        for dtype in ("float32", "float16", "bfloat16")
+    ),
+]
+HEADS = {
+    "llama": Heads(queries=8, kv=2, size=128, group=4, skipped=0),
+    "odd shard": Heads(queries=4, kv=2, size=12, group=3, skipped=1),
+    "no groups": Heads(queries=2, kv=2, size=80, group=1, skipped=0),
+    "one large group": Heads(queries=20, kv=1, size=16, group=20, skipped=0),
+}
+
+
+class Trial:
+    def __init__(self, device, dtype):
+        self.device, self.dtype = device, getattr(torch, dtype)
+        torch.manual_seed(0)
+
+    def random(self, *shape, spread=1.0):
+        return (spread * torch.randn(shape)).to(self.dtype)
+
+    def compare(self, name, *arguments):
+        """The results, and the arguments afterwards. Values near 1 may be a few roundings off."""
+
+        def outcome(kernels, device):
+            own = self.moved(arguments, device)
+            return self.moved((getattr(kernels, name)(*own), own), "cpu")
+
+        found, expected = outcome(fused, self.device), outcome(plain, "cpu")
+        bound = max(4 * torch.finfo(self.dtype).eps, 1e-5)
+        torch.testing.assert_close(found, expected, atol=bound, rtol=bound, equal_nan=True)
+        return found
+
+    def moved(self, value, device):
+        if isinstance(value, tuple):
+            items = [self.moved(item, device) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+@pytest.fixture(params=CASES)
+def trial(request):
+    return Trial(*request.param)
+
+
+@pytest.mark.parametrize("width", [36, 4096])
+def test_add_norm(trial, width):
+    residual, weight = torch.randn(3, width), trial.random(width)
+    for addend in (trial.random(3, width), None):
+        trial.compare("add_norm", residual, addend, 0.6, weight, 1e-2)
+
+
+def test_gate(trial):
+    trial.compare("gate", trial.random(3, 2 * 1100))
+
+
+@pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_store(trial, heads, normed):
+    rows, angles = (
+        trial.random(4, (heads.queries + 2 * heads.kv) * heads.size),
+        torch.rand(4, 1) * 9,
+    )
+    angles = angles * torch.rand(heads.size // 2)
+    norms = HeadNorms(trial.random(2, heads.size), 1e-2) if normed else None
+    cache = torch.full((3, 2 * heads.kv, 4, heads.size), torch.nan, dtype=trial.dtype)
+    slots = torch.tensor([9, -1, 0, 3], dtype=torch.int32)
+    rotation = Rotation(0.9 * angles.cos(), 0.9 * angles.sin())
+    _, after = trial.compare("rope_store", rows, heads, norms, rotation, cache, slots)
+    assert after[4].isfinite().sum() == 3 * 2 * heads.kv * heads.size
+
+
+def test_a_float16_cache_saturates(trial):
+    heads, cache = Heads(1, 1, 2, 1, 0), torch.zeros(1, 2, 2, 2, dtype=torch.float16)
+    rows, rotation = torch.full((1, 6), -1e6), Rotation(torch.ones(1, 1), torch.zeros(1, 1))
+    slots = torch.zeros(1, dtype=torch.int32)
+    _, after = trial.compare("rope_store", rows, heads, None, rotation, cache, slots)
+    assert after[4][0, :, 0].tolist() == [[-65504] * 2] * 2
+
+
+def attention_step(trial, heads, block_tokens, spans, padding):
+    """Requests in scattered blocks of a cache that is NaN wherever nothing was stored."""
+    counts = [-(-(position + rows) // block_tokens) for position, rows in spans]
+    free = iter((1 + torch.randperm(sum(counts))).tolist())
+    cache = torch.full((1 + sum(counts), 2 * heads.kv, block_tokens, heads.size), torch.nan)
+    plan = []
+    for (position, rows), count in zip(spans, counts, strict=True):
+        blocks = tuple(itertools.islice(free, count))
+        plan.append(Span(0, position, (0,) * rows, blocks, False, 0, ()))
+        for start, block in zip(range(0, position + rows, block_tokens), blocks, strict=True):
+            cache[block, :, : position + rows - start].normal_()
+    packer = Packer(block_tokens, fused.tile_rows(heads, trial.dtype.itemsize))
+    shape, values = packer.pack(Plan(tuple(plan)), sum(rows for _, rows in spans) + padding)
+    rows = trial.random(shape.rows, (heads.queries + 2 * heads.kv) * heads.size)
+    context = shape.batch_in(torch.from_numpy(values)).context
+    return rows, heads, cache.to(trial.dtype), context, heads.size**-0.5
+
+
+@pytest.mark.parametrize("heads", HEADS.values(), ids=HEADS)
+@pytest.mark.parametrize(("programs", "block_tokens"), [(1, 2), (18, 128)], ids=["whole", "split"])
+def test_attention(trial, monkeypatch, heads, programs, block_tokens):
+    monkeypatch.setattr(attention, "_WANTED_PROGRAMS", programs)
+    spans = [(150, 1), (0, 3), (61, 70), (0, 1)]
+    output, _ = trial.compare("attend", *attention_step(trial, heads, block_tokens, spans, 1))
+    assert output.isfinite().all()
+    assert not output[-1].any()
+
+
+def test_one_request_splits_its_context_as_far_as_it_can(trial):
+    trial.compare("attend", *attention_step(trial, Heads(2, 1, 16, 2, 0), 32, [(2200, 1)], 0))
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize(("experts", "count"), [(5, 3), (128, 8), (2, 2)])
+def test_route(trial, experts, count, renormalise):
+    ties = trial.random(4, experts).round()
+    trial.compare("route", ties, count, renormalise)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_row_of_nan_still_gets_distinct_experts(trial):
+    logits = torch.full((1, 5), torch.nan, dtype=trial.dtype, device=trial.device)
+    assert fused.route(logits, 3, True).experts.tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "inner", "held"),
+    [(1, 36, 21, range(5)), (20, 80, 70, range(1, 4)), (200, 16, 16, range(3, 5))],
+)
+def test_mix(trial, rows, hidden, inner, held):
+    favourite = torch.tensor([0, -9, 0, 0, 9])  # one expert gets no row, and one gets them all
+    routing = Routing(*plain.route(torch.randn(rows, 5) + favourite, 3, False))
+    routing = routing._replace(weights=0.3 + torch.rand(rows, 3) / 3)
+    gate_up = trial.random(len(held), 2 * inner, hidden, spread=hidden**-0.5)
+    down = trial.random(len(held), hidden, inner, spread=inner**-0.5)
+    experts = ExpertWeights(gate_up, down, held.start)
+    output, _ = trial.compare("mix", trial.random(rows, hidden), routing, experts)
+    assert output.abs().max() > 0.1

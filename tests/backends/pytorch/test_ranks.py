@@ -1,0 +1,128 @@
+"""Several ranks under real MPI and Gloo. They stay up between tests, since PyTorch loads slowly."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.backends.pytorch.agreement import ONE_OF_EACH, Trial
+from tests.checkpoints import MIXTURE, prompt_of, random_model, write_config
+from tests.cluster.processes import MPIEXEC, Started, endless
+from tests.cluster.test_layouts import KINDS, sizes
+from tests.model.test_reference import FAMILIES
+from tierline import InputError, SamplingParams
+from tierline.cluster import environment
+
+HERE = Path(__file__).parent
+LAYOUTS = ["tp4", "cp4", "tp2 cp2", "tp2 pp2", "cp2 pp2", "tp4 ep2", "cp4 ep4", "tp2 pp2 ep2"]
+SIMULATED = {"PYTHONPATH": f"{HERE / 'simulated_ranks'}:{HERE.parents[2]}"}
+
+
+class Ranks:
+    def __init__(self, folder, **variables):
+        command = "sh", "-c", f'echo "<${environment.ADDRESS}>"; exec sleep 1000'
+        launch = *MPIEXEC, "-n", 4, "tierline", "launch", *command
+        self.job = Started(launch, folder / "log", variables)
+
+    def maker(self, make_llm):
+        def make(*arguments, **settings):
+            address = re.search("<(.*)>", self.job.wait_for(">").output)[1]
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv(environment.ADDRESS, address)
+                return make_llm(*arguments, backend="pytorch", **settings)
+
+        return make
+
+
+@contextmanager
+def launched(tmp_path_factory, **variables):
+    ranks = Ranks(tmp_path_factory.mktemp("ranks"), **variables)
+    try:
+        yield ranks
+    finally:
+        print(ranks.job.output)
+        ranks.job.clean_up()
+
+
+class TestOnTheCpu:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ranks(cls, tmp_path_factory):
+        with launched(tmp_path_factory) as ranks:
+            yield ranks
+
+    @pytest.mark.parametrize(("family", "layout"), list(zip(ONE_OF_EACH, LAYOUTS, strict=True)))
+    def test_every_family(self, ranks, make_llm, tmp_path, family, layout):
+        random_model(**FAMILIES[family]).save_pretrained(model := tmp_path / "model")
+        trial = Trial(make_llm, model, tmp_path / "kv", load_format="auto")
+        trial.check(ranks.maker(make_llm), max_num_tokens=33, **sizes(layout))
+
+    def test_plans_too_long_for_one_mpi_message(self, ranks, make_llm):
+        llm = ranks.maker(make_llm)(**sizes("tp4"), max_num_tokens=8192)
+        params = SamplingParams(max_tokens=2, repetition_penalty=1.1, ignore_eos=True)
+        results = llm.generate([prompt_of(200, seed) for seed in range(64)], params)
+        assert [len(result.outputs[0].token_ids) for result in results] == [2] * 64
+
+
+class TestOnSimulatedGpus:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ranks(cls, tmp_path_factory):
+        with launched(tmp_path_factory, **SIMULATED) as ranks:
+            yield ranks
+
+    @pytest.mark.parametrize(
+        ("kind", "layout"),
+        [
+            ("dense", "tp2 cp2"),
+            ("experts", "tp2 cp2 ep2"),
+            ("experts", "tp2 pp2"),
+        ],
+    )
+    def test_graphs_with_collectives(self, ranks, make_llm, tmp_path, kind, layout):
+        changes = {**KINDS[kind], "attention_bias": True, "mlp_bias": True}
+        model = write_config(tmp_path / "model", num_hidden_layers=3, **changes)
+        Trial(make_llm, model, tmp_path / "kv").check(
+            ranks.maker(make_llm),
+            max_num_tokens=64,
+            cuda_graph_config={"batch_sizes": [1, 5]},
+            **sizes(layout),
+        )
+
+    def test_each_has_its_own_gpu_and_the_fullest_sizes_the_cache(self, ranks, make_llm):
+        settings = {**sizes("tp2 pp2"), "max_num_tokens": 16, "cuda_graph_config": None}
+        with ranks.maker(make_llm)(**settings, gpu_memory_utilization=0.5) as llm:
+            runtime = llm._runtime
+            assert [needs.gpu.number for needs in runtime.needs] == [0, 1, 2, 3]
+            assert runtime.budget.blocks == (150 << 20) // runtime.needs[1].block_bytes
+            assert runtime.budget.limit.endswith("of the 300.00 MiB free on rank 1's GPU")
+            assert llm.settings.gpus_per_node == 4
+        with pytest.raises(InputError, match=r"rank 2 on .* would share GPU 0 with rank 0"):
+            ranks.maker(make_llm)(**settings, gpus_per_node=2)
+
+
+def test_ranks_listen_on_loopback_alone_and_a_killed_one_is_named(tiny, tmp_path):
+    job = Started(endless(tiny, "--tp=2", "--backend=pytorch"), tmp_path / "log", {})
+    try:
+        sockets = [
+            s for process in job.wait_for("Loaded").family() for s in process.net_connections()
+        ]
+        assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        job.rank(1).kill()
+        assert job.wait(10) == 1
+        assert re.search("Error: rank 1 on .* was killed by signal 9", job.output)
+        assert job.leaves_no_orphans()
+    finally:
+        job.clean_up()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["tp2", "pp2", "cp2", "tp2 ep2"])
+def test_over_nccl(make_llm, tmp_path, layout):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model = write_config(tmp_path / "model", **MIXTURE, mlp_only_layers=[1])
+    Trial(make_llm, model, tmp_path / "kv").check(make_llm, backend="pytorch", **sizes(layout))

@@ -1,0 +1,197 @@
+"""Choosing the backend, sizing a GPU's memory, and running out of it."""
+
+import json
+import re
+import threading
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks import gpu as benchmark
+from tests.checkpoints import TINY, TOKEN_BYTES, prompt_of
+from tierline import EngineError, InputError, machine
+from tierline.backends import choice
+from tierline.backends.pytorch import backend, cuda
+from tierline.backends.pytorch.kernels import plain
+from tierline.cli.main import run
+
+BLOCK = 32 * TOKEN_BYTES
+SMALL = {"backend": "pytorch", "max_batch_size": 2, "max_num_tokens": 32}
+
+
+@pytest.mark.parametrize(
+    ("driver", "installed", "available", "chosen"),
+    [
+        (True, True, True, "pytorch"),
+        (True, True, False, "native"),
+        (True, False, True, "native"),
+        (False, True, True, "native"),
+    ],
+)
+def test_auto(monkeypatch, driver, installed, available, chosen):
+    monkeypatch.setattr(machine, "has_cuda_driver", lambda: driver)
+    monkeypatch.setattr(choice, "_has_pytorch", lambda: installed)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    assert (choice.choose_backend("auto"), choice.choose_backend("native")) == (chosen, "native")
+
+
+@pytest.mark.gpu
+def test_auto_takes_a_gpu_and_shutdown_gives_its_memory_back(make_llm):
+    with make_llm(max_num_tokens=64) as llm:
+        assert llm.settings.backend == "pytorch"
+        assert torch.cuda.memory_allocated() > llm._runtime.budget.bytes > 1 << 30
+    assert torch.cuda.memory_reserved() < 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("cache", "blocks", "limit"),
+    [
+        (
+            {},
+            int(0.9 * (64 << 20)) // BLOCK,
+            "fraction = 0.9 (default) of the 64.00 MiB free on the GPU",
+        ),
+        ({"free_gpu_memory_fraction": 0.25}, (16 << 20) // BLOCK, "fraction = 0.25 (LLM())"),
+        ({"max_gpu_total_bytes": "1MiB"}, (1 << 20) // BLOCK, "max_gpu_total_bytes = 1.00 MiB"),
+        ({"max_gpu_total_bytes": "1MiB", "max_tokens": 100}, 3, "max_tokens = 100"),
+        (
+            {"free_gpu_memory_fraction": 1, "host_cache_size": "1MiB"},
+            (64 << 20) // BLOCK - 6,
+            "fraction",
+        ),
+    ],
+)
+def test_the_tightest_limit_sizes_the_first_tier(gpu, make_llm, cache, blocks, limit):
+    with make_llm(kv_cache_config=cache, **SMALL) as llm:
+        assert (llm._runtime.budget.blocks, llm._runtime.not_applied) == (blocks, {})
+        assert limit in llm._runtime.budget.limit
+        assert list(gpu.pinned.values()) == [(1 << 20) // BLOCK * BLOCK] * (
+            "host_cache_size" in cache
+        )
+    assert not gpu.pinned
+
+
+def test_memory_is_measured_after_the_largest_step(gpu, make_llm, monkeypatch):
+    def gate(rows):
+        gpu.free_bytes = min(gpu.free_bytes, (100 - len(rows)) * BLOCK)
+        return rows[:, : rows.shape[1] // 2]
+
+    monkeypatch.setattr(plain, "gate", gate)
+    assert make_llm(gpu_memory_utilization=1, **SMALL)._runtime.budget.blocks == 100 - 32
+
+
+def test_settings_of_the_other_device_get_a_notice(make_torch_llm):
+    on_cpu = {"num_threads": 1, "kv_cache_config.cpu_kvcache_space_bytes": "1GiB"}
+    on_gpu = {
+        "gpus_per_node": 1,
+        "cuda_graph_config.max_batch_size": 1,
+        "kv_cache_config.max_gpu_total_bytes": "1GiB",
+    }
+    runtime = make_torch_llm(kernel_target="scalar", **on_cpu, **on_gpu, **SMALL)._runtime
+    assert set(runtime.not_applied) == {"kernel_target", *(on_cpu if runtime.on_gpu else on_gpu)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gpu_memory_utilization": 0}, "free on the GPU is less than one block"),
+        ({"kv_cache_config.host_cache_size": "1000TiB"}, "lower kv_cache_config.host_cache_size"),
+        (
+            {"max_seq_len": 1000, "kv_cache_config.max_gpu_total_bytes": BLOCK},
+            "raise kv_cache_config.max_gpu_total_bytes",
+        ),
+        ({"quantization": "awq"}, "'awq': quantisation is not supported"),
+        ({"kv_cache_dtype": "fp8"}, "cannot be 'fp8'"),
+        (
+            {"model_kwargs": {"quantization_config": {"quant_method": "fp8"}}},
+            "quantised with 'fp8'",
+        ),
+        ({"backend": "native", "kv_cache_dtype": "bfloat16"}, "cannot be bfloat16 on the native"),
+    ],
+)
+def test_refusals(gpu, make_llm, settings, message):
+    with pytest.raises(InputError, match=message):
+        make_llm(**SMALL | settings)
+
+
+def run_out(*arguments):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def test_running_out_of_memory_at_each_stage(gpu, make_llm, monkeypatch):
+    def fails(owner, name, message):
+        with monkeypatch.context() as patch, pytest.raises(InputError, match=message):
+            patch.setattr(owner, name, run_out)
+            make_llm(**SMALL)
+
+    fails(backend, "load_weights", r"GPU 0 \(Simulated, 1.00 GiB\) ran out .* of weights; .* --tp")
+    fails(plain, "attend", "in the largest step; lower max_num_tokens, max_batch_size")
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.TorchBackend, "warm_up", lambda self: 1 << 20)
+        fails(cuda, "PinnedBlocks", "for a KV cache of .*; lower kv_cache_config.free_gpu_memory")
+    llm = make_llm(**SMALL)
+    monkeypatch.setattr(plain, "attend", run_out)
+    with pytest.raises(EngineError, match="ran out of memory in a step; lower kv_cache_config"):
+        llm.generate(prompt_of(9))
+
+
+@pytest.mark.gpu
+def test_a_model_too_large_for_the_gpu(make_llm):
+    with pytest.raises(InputError, match=r"ran out of memory for .* of weights"):
+        make_llm(model_kwargs={"intermediate_size": 1 << 24, "hidden_size": 6 << 10})
+
+
+def test_weights_that_overflow_float16(make_llm, checkpoint):
+    tensors = load_file(checkpoint / "model.safetensors")
+    tensors["lm_head.weight"][3, 3] = 1e6
+    save_file(tensors, checkpoint / "model.safetensors")
+    with pytest.raises(InputError, match=r"lm_head.weight holds a NaN .* set dtype to auto"):
+        make_llm(checkpoint, load_format="auto", dtype="float16", **SMALL)
+
+
+def test_shutdown_cuts_a_step_short(make_llm, monkeypatch):
+    llm, entered, calls, gate = make_llm(**SMALL), threading.Event(), [], plain.gate
+    executor = llm._runtime.ranks.rank.backend._executor
+
+    def slow_gate(rows):
+        calls.append(entered.set())
+        while not executor.cancelled:
+            time.sleep(0.01)
+        return gate(rows)
+
+    monkeypatch.setattr(plain, "gate", slow_gate)
+    generation = llm.generate_async(prompt_of(9))
+    entered.wait()
+    llm.shutdown()
+    assert (len(calls), generation.result().outputs[0].finish_reason) == (1, "abort")
+
+
+def test_the_report_of_a_gpu(gpu, tiny, tmp_path, capsys):
+    flags = "--backend=pytorch", "--load_format=dummy", "--num_requests=1", "--max_num_tokens=64"
+    command = "bench", "-m", tiny, "latency", *flags, "--report_json", tmp_path / "report.json"
+    assert run(list(map(str, command))) == 0
+    text = capsys.readouterr().out
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert "= PYTORCH BACKEND" in text
+    assert re.search(r"KV Memory Percentage: +90.00%\n.*Peak GPU Memory: +512.00 MiB", text, re.S)
+    assert (report["engine"]["backend"], report["engine"]["kv_cache_dtype"]) == (
+        "Pytorch",
+        "bfloat16",
+    )
+    assert (report["machine"]["name"], report["machine"]["memory.total"]) == ("Simulated", 1)
+    assert report["ranks"][0]["gpu"]["number"] == 0
+    assert "backend" not in report["differing_defaults"]
+
+
+def test_the_gpu_benchmark_at_a_small_scale(gpu, monkeypatch):
+    for name, value in {"BATCHES": (1, 3), "PROMPT": 28, "OUTPUT": 4, "LONG_PROMPT": 64}.items():
+        monkeypatch.setattr(benchmark, name, value)
+    lines = list(benchmark.measure(TINY, limit=1e9, rounds=2))
+    assert [line.partition(":")[0] for line in lines] == [
+        "Batch 1",
+        "Batch 3",
+        "First token at 64 tokens",
+    ]
+    assert re.search(r"% of the bandwidth limit. A step takes [0-9.]+ ms with graphs", lines[0])
