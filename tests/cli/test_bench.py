@@ -188,7 +188,7 @@ def test_a_row_over_the_whole_cache_is_refused_and_the_rest_run(bench):
         ("--max_bach_size 1", "did you mean --max_batch_size?"),
         ("--model a", "put it before `throughput`"),
         ("--max_batch_size many", "--max_batch_size: max_batch_size cannot be 'many'"),
-        ("--backend tensorrt", "'auto' or 'native'"),
+        ("--backend tensorrt", "'auto', 'native' or 'pytorch'"),
         ("--beam_width 2", "beam search"),
         ("--modality image", "--modality: images"),
         ("--set max_batch_size", "NAME=VALUE"),
