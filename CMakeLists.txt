@@ -30,28 +30,40 @@ add_library(executor STATIC
   csrc/ops/experts.cpp
   csrc/ops/rope.cpp
   csrc/packing.cpp
+  csrc/probe.cpp
   csrc/sampler.cpp
   csrc/targets.cpp
   csrc/thread_pool.cpp)
 target_link_libraries(executor PUBLIC options Threads::Threads)
 
-# Compiles the kernels against csrc/simd/<name>.h, with the compiler flags that follow the name.
+# Compiles one table of kernels against the headers csrc/simd/<simd>.h and <dot>_dot.h, with the
+# compiler flags that follow.
+function(add_kernels kind name simd dot)
+  set(table ${name}_${kind}_kernels)
+  add_library(${table} OBJECT csrc/kernels/${kind}_target.cpp)
+  target_link_libraries(${table} PRIVATE options)
+  target_compile_options(${table} PRIVATE ${ARGN})
+  target_compile_definitions(${table} PRIVATE
+    TIERLINE_SIMD_HEADER="simd/${simd}.h" TIERLINE_DOT_HEADER="simd/${dot}_dot.h" TIERLINE_TABLE=${table})
+  target_sources(executor PRIVATE $<TARGET_OBJECTS:${table}>)
+endfunction()
+
 function(add_kernel_target name)
-  add_library(kernels_${name} OBJECT csrc/kernels/target.cpp)
-  target_link_libraries(kernels_${name} PRIVATE options)
-  target_compile_options(kernels_${name} PRIVATE ${ARGN})
-  target_compile_definitions(kernels_${name} PRIVATE
-    TIERLINE_SIMD_HEADER="simd/${name}.h" TIERLINE_TARGET_NAME="${name}" TIERLINE_TABLE=${name}_kernels)
-  target_sources(executor PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+  add_kernels(float ${name} ${name} ${name} ${ARGN})
+  add_kernels(integer ${name} ${name} ${name} ${ARGN})
 endfunction()
 
 # The reference needs no speed, and unrolling it would double the build time.
 add_kernel_target(scalar -O1)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernel_target(avx2 -mavx2 -mfma -mf16c)
-  add_kernel_target(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw)
+  add_kernel_target(avx2 ${avx2})
+  add_kernel_target(avx512 ${avx512})
+  add_kernels(integer avx512_vnni avx512 avx512_vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_target(neon)
+  add_kernels(integer neon_dot neon neon -march=armv8.2-a+dotprod)
 endif()
 
 if(SKBUILD)

@@ -54,7 +54,12 @@ void bind_weights(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::kFloat32)
       .value("float16", Dtype::kFloat16)
-      .value("bfloat16", Dtype::kBfloat16);
+      .value("bfloat16", Dtype::kBfloat16)
+      .value("int8", Dtype::kInt8)
+      .value("int4", Dtype::kInt4);
+  module.def("matrix_bytes", [](Dtype dtype, int outputs, int inputs) {
+    return matrix_bytes({nullptr, dtype, outputs, inputs});
+  });
   nb::class_<Matrix>(module, "Matrix")
       .def(
           "__init__",
@@ -67,18 +72,18 @@ void bind_weights(nb::module_& module) {
           "data"_a.noconvert(), "dtype"_a, "outputs"_a, "inputs"_a);
   module.def(
       "pack_rows",
-      [](Bytes source, Dtype source_dtype, int inputs, Array<uint8_t> matrix, Dtype dtype,
-         int first_output, int part_count, int part) {
+      [](std::string_view target, Bytes source, Dtype source_dtype, int inputs,
+         Array<uint8_t> matrix, Dtype dtype, int first_output, int part_count, int part) {
         const size_t row_bytes = element_bytes(source_dtype) * inputs;
         require(inputs > 0 && source.size() % row_bytes == 0, "the source is not whole rows");
         const int rows = static_cast<int>(source.size() / row_bytes);
         const nb::gil_scoped_release released;
         return pack_rows(
-            {records<std::byte>(source).data(), source_dtype, rows, inputs},
+            target_named(target), {records<std::byte>(source).data(), source_dtype, rows, inputs},
             {std::as_writable_bytes(view(matrix)), dtype, first_output, part_count, part});
       },
-      "source"_a, "source_dtype"_a, "inputs"_a, "matrix"_a.noconvert(), "dtype"_a, "first_output"_a,
-      "part_count"_a, "part"_a);
+      "target"_a, "source"_a, "source_dtype"_a, "inputs"_a, "matrix"_a.noconvert(), "dtype"_a,
+      "first_output"_a, "part_count"_a, "part"_a);
 }
 
 void bind_sharding(nb::module_& module) {
@@ -158,6 +163,14 @@ nb::list run_step(Executor& executor, Array<const int32_t> tokens, Bytes spans,
   return results;
 }
 
+nb::list take_profile(Executor& executor) {
+  nb::list costs;
+  for (const auto& [seconds, waiting_seconds, work] : executor.take_profile()) {
+    costs.append(nb::make_tuple(seconds, waiting_seconds, work.bytes, work.operations));
+  }
+  return costs;
+}
+
 void bind_executor(nb::module_& module) {
   nb::exception<Cancelled>(module, "Cancelled");
   nb::class_<KvCache>(module, "KvCache")
@@ -189,6 +202,7 @@ void bind_executor(nb::module_& module) {
           nb::keep_alive<1, 6>())
       .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a,
            "logits"_a.noconvert() = nb::none())
+      .def("take_profile", take_profile)
       .def("cancel", &Executor::cancel);
 }
 

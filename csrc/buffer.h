@@ -24,16 +24,16 @@ class Buffer {
   float* row(int index) const { return data_ + index * stride_; }
   Rows rows(int first_column = 0) const { return {data_ + first_column, stride_}; }
 
+  // An odd number of cache lines, so that the rows of a tile never compete for one cache set.
+  static size_t stride_for(int width) {
+    return static_cast<size_t>(ceil_div(width, kLanes) | 1) * kLanes;
+  }
+
  private:
   static constexpr size_t kLineBytes = 64;
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };
-
-  // An odd number of cache lines, so that the rows of a tile never compete for one cache set.
-  static size_t stride_for(int width) {
-    return static_cast<size_t>(ceil_div(width, kLanes) | 1) * kLanes;
-  }
 
   int width_;
   size_t stride_;

@@ -100,6 +100,10 @@ struct OperationChecker {
       const Matrix &gate_up = op.gate_up[expert], &down = op.down[expert];
       require(gate_up.outputs == op.gate_up[0].outputs && down.outputs == op.down[0].outputs,
               "the experts differ in size");
+      for (const auto& [own, first] : {std::pair(gate_up, op.gate_up[0]), {down, op.down[0]}}) {
+        require(own.dtype == first.dtype || !(is_quantized(own.dtype) || is_quantized(first.dtype)),
+                "the experts differ in quantisation");
+      }
       check_product(gate_up, width(op.input), shard.first_inner, inner, true);
       check_product(down, inner, shard.first_output, outputs, false);
     }
@@ -121,9 +125,10 @@ void check_program(const Program& program, const KvCache& cache) {
   require(cache.block_count > 0 && cache.layers > 0 && cache.kv_heads > 0 && cache.head_dim > 0 &&
               cache.block_tokens > 0 && std::has_single_bit<unsigned>(cache.block_tokens),
           "the cache's shape is invalid");
-  require(cache.dtype != Dtype::kBfloat16 && cache.memory.size() / element_bytes(cache.dtype) >=
-                                                 cache.block_count * cache.block_stride() + kLanes,
-          "the cache's memory is too small, or of the wrong type");
+  const size_t size = cache.block_count * cache.block_bytes() + kLanes * element_bytes(cache.dtype);
+  require(
+      cache.dtype != Dtype::kBfloat16 && cache.dtype != Dtype::kInt4 && cache.memory.size() >= size,
+      "the cache's memory is too small, or of the wrong type");
   const Shard& shard = program.shard;
   const int group = program.query_group(cache.kv_heads);
   require(program.query_heads > 0 && within(shard.skipped_queries, group) &&

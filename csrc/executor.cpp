@@ -18,6 +18,17 @@ Program checked(Program program, const KvCache& cache, const Limits& limits) {
   return program;
 }
 
+int widest_input(const Program& program) {
+  int widest = 0;
+  for (const auto* operations : {&program.body, &program.head}) {
+    for (const Operation& op : *operations) {
+      if (const auto* linear = std::get_if<Linear>(&op))
+        widest = std::max(widest, linear->weight.inputs);
+    }
+  }
+  return widest;
+}
+
 }  // namespace
 
 Executor::Executor(const Kernels& kernels, Program program, KvCache cache, Limits limits,
@@ -30,7 +41,9 @@ Executor::Executor(const Kernels& kernels, Program program, KvCache cache, Limit
       exchanger_(transport, pool_),
       rope_(kernels, program_, cache_, limits.pass_rows),
       attention_(kernels, program_, cache_, limits.threads),
-      experts_(kernels, program_, exchanger_, limits.pass_rows, limits.expert_rows) {
+      experts_(kernels, program_, exchanger_, limits.pass_rows, limits.expert_rows),
+      quantized_(kernels, limits.pass_rows, widest_input(program_)),
+      profile_(pool_, program_.body.size() + program_.head.size() + 1) {
   for (int width : program_.buffer_widths) buffers_.emplace_back(limits.pass_rows, width);
   for (int thread = 0; thread < limits.threads; ++thread) {
     samplers_.emplace_back(kernels, program_.buffer_widths[program_.logits]);
@@ -79,11 +92,16 @@ std::vector<Outcome> Executor::run(const Step& step) {
   return outcomes;
 }
 
+std::vector<Cost> Executor::take_profile() {
+  const std::scoped_lock lock(running_);
+  return profile_.take();
+}
+
 void Executor::run_body() {
   attention_.prepare(pass_);
   pool_.run([&](Worker& worker) {
-    rope_.prepare(worker, pass_);
-    walk(worker, program_.body, pass_.size());
+    profile_.measure(worker, 0, [&] { rope_.prepare(worker, pass_); });
+    walk(worker, program_.body, 0, pass_.size());
   });
 }
 
@@ -94,29 +112,38 @@ void Executor::run_head(const Step& step, int first_row, size_t first_draw,
   for (const Draw& draw : step.draws.subspan(first_draw, count)) {
     selected_rows_.push_back(draw.row - first_row);
   }
-  const Buffer& logits = buffers_[program_.logits];
   pool_.run([&](Worker& worker) {
-    walk(worker, program_.head, count);
+    walk(worker, program_.head, program_.body.size(), count);
     const Range drawn = program_.shard.cut(program_.shard.draws, count);
-    worker.share_in_order(drawn.size(), [&](int item) {
-      const int row = drawn.begin + item;
-      outcomes[row].drawn = true;
-      const size_t index = first_draw + row;
-      const Draw& draw = step.draws[index];
-      if (!step.logits.empty()) {
-        std::copy_n(logits.row(row), logits.width(), &step.logits[index * logits.width()]);
-      }
-      samplers_[worker.index()].draw(
-          logits.row(row), draw,
-          step.adjustments.subspan(first_adjustments_[index], draw.adjustment_count),
-          pass_.rows[selected_rows_[row]].position, outcomes[row]);
+    profile_.measure(worker, program_.body.size() + program_.head.size(), [&] {
+      worker.share_in_order(drawn.size(), [&](int item) {
+        const int row = drawn.begin + item;
+        draw_row(worker, step, first_draw + row, row, outcomes[row]);
+      });
     });
   });
 }
 
-void Executor::walk(Worker& worker, const std::vector<Operation>& operations, int rows) {
-  for (const Operation& operation : operations) {
-    std::visit([&](const auto& op) { apply(worker, op, rows); }, operation);
+void Executor::draw_row(Worker& worker, const Step& step, size_t index, int row, Outcome& outcome) {
+  const Buffer& logits = buffers_[program_.logits];
+  const Draw& draw = step.draws[index];
+  outcome.drawn = true;
+  if (!step.logits.empty()) {
+    std::copy_n(logits.row(row), logits.width(), &step.logits[index * logits.width()]);
+  }
+  samplers_[worker.index()].draw(
+      logits.row(row), draw,
+      step.adjustments.subspan(first_adjustments_[index], draw.adjustment_count),
+      pass_.rows[selected_rows_[row]].position, outcome);
+}
+
+void Executor::walk(Worker& worker, const std::vector<Operation>& operations, size_t first_entry,
+                    int rows) {
+  for (size_t index = 0; index < operations.size(); ++index) {
+    const auto run = [&](const auto& op) {
+      profile_.measure(worker, first_entry + index, [&] { return apply(worker, op, rows); });
+    };
+    std::visit(run, operations[index]);
   }
 }
 
@@ -131,7 +158,7 @@ void Executor::apply(Worker& worker, const Embed& op, int rows) {
   share_own_rows(worker, rows, [&](int row) {
     const int index = pass_.tokens[row] - op.first_token;
     if (index >= 0 && index < op.table.outputs)
-      unpack_row(op.table, index, op.scale, output.row(row));
+      unpack_row(kernels_, op.table, index, op.scale, output.row(row));
   });
   exchanger_.run(worker, op.routes, output, output, [&](Range tokens, std::vector<int>& found) {
     for (int row = own(rows).begin; row < own(rows).end; ++row) {
@@ -147,27 +174,30 @@ void Executor::apply(Worker& worker, const Norm& op, int rows) {
   });
 }
 
-void Executor::apply(Worker& worker, const Linear& op, int rows) {
-  share_linear(worker, kernels_,
-               {op.weight, op.bias.empty() ? nullptr : op.bias.data(), op.epilogue, op.scale,
-                buffers_[op.input].rows(), nullptr, buffers_[op.output].rows(op.first_column),
-                own(rows).begin, own(rows).size(), 0, 0});
+Work Executor::apply(Worker& worker, const Linear& op, int rows) {
+  const Rows input = quantized_.prepare(worker, op.weight, buffers_[op.input].rows(), own(rows));
+  share_linear(
+      worker, kernels_,
+      {op.weight, op.bias.empty() ? nullptr : op.bias.data(), op.epilogue, op.scale, input, nullptr,
+       buffers_[op.output].rows(op.first_column), own(rows).begin, own(rows).size(), 0, 0});
+  return Work::of_product(op.weight, own(rows).size());
 }
 
 void Executor::apply(Worker& worker, const RopeStore& op, int) {
   rope_.run(worker, pass_, op, buffers_[op.input]);
 }
 
-void Executor::apply(Worker& worker, const Attention& op, int) {
+Work Executor::apply(Worker& worker, const Attention& op, int) {
   attention_.run(worker, op, buffers_[op.input], buffers_[op.output]);
+  return attention_.work();
 }
 
 void Executor::apply(Worker& worker, const Route& op, int rows) {
   experts_.route(worker, op, buffers_[op.input], rows);
 }
 
-void Executor::apply(Worker& worker, const Experts& op, int rows) {
-  experts_.run(worker, op, buffers_[op.input], buffers_[op.output], rows, own(rows));
+Work Executor::apply(Worker& worker, const Experts& op, int rows) {
+  return experts_.run(worker, op, buffers_[op.input], buffers_[op.output], rows, own(rows));
 }
 
 void Executor::apply(Worker& worker, const Exchange& op, int rows) {

@@ -10,8 +10,10 @@
 #include "ops/attention.h"
 #include "ops/exchange.h"
 #include "ops/experts.h"
+#include "ops/quantized_input.h"
 #include "ops/rope.h"
 #include "pass.h"
+#include "profile.h"
 #include "program.h"
 #include "sampler.h"
 #include "step.h"
@@ -43,21 +45,26 @@ class Executor {
   // Makes the running step, and every later one, throw Cancelled. Safe from any thread.
   void cancel() { pool_.cancel(); }
 
+  // What each operation of the body and the head, and then sampling, has cost since the last call.
+  // Nothing is measured before the first.
+  std::vector<Cost> take_profile();
+
  private:
   void run_body();
   void run_head(const Step& step, int first_row, size_t first_draw, std::span<Outcome> outcomes);
-  void walk(Worker& worker, const std::vector<Operation>& operations, int rows);
+  void walk(Worker& worker, const std::vector<Operation>& operations, size_t first_entry, int rows);
+  void draw_row(Worker& worker, const Step& step, size_t index, int row, Outcome& outcome);
   Range own(int rows) const { return program_.shard.cut(program_.shard.rows, rows); }
   template <class Visit>
   void share_own_rows(Worker& worker, int rows, Visit visit) const;
 
   void apply(Worker& worker, const Embed& op, int rows);
   void apply(Worker& worker, const Norm& op, int rows);
-  void apply(Worker& worker, const Linear& op, int rows);
+  Work apply(Worker& worker, const Linear& op, int rows);
   void apply(Worker& worker, const RopeStore& op, int rows);
-  void apply(Worker& worker, const Attention& op, int rows);
+  Work apply(Worker& worker, const Attention& op, int rows);
   void apply(Worker& worker, const Route& op, int rows);
-  void apply(Worker& worker, const Experts& op, int rows);
+  Work apply(Worker& worker, const Experts& op, int rows);
   void apply(Worker& worker, const Exchange& op, int rows);
   void apply(Worker& worker, const SelectRows& op, int rows);
 
@@ -71,6 +78,8 @@ class Executor {
   Rope rope_;
   PagedAttention attention_;
   ExpertMixer experts_;
+  QuantizedInput quantized_;
+  Profile profile_;
   std::vector<Sampler> samplers_;  // by thread
   Pass pass_;
   std::vector<int> selected_rows_;

@@ -9,11 +9,22 @@ namespace tierline {
 // The logical vector width. Panels and reductions use it whatever the hardware's width is.
 constexpr int kLanes = 16;
 
-enum class Dtype { kFloat32, kFloat16, kBfloat16 };
+enum class Dtype { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
 
-// Stored as [panel][input][lane], where a panel is kLanes outputs and the last is padded with
-// zeros. A bfloat16 panel keeps outputs i and i + 8 in one 32-bit word, so that a shift and a mask
-// widen it.
+// Quantised rows are padded to runs of this length, and each run is multiplied by a Hadamard
+// matrix. That keeps their products, and spreads any outlier over its run.
+constexpr int kRun = 64;
+
+// Adding this to a small float rounds it to an integer, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// A panel is kLanes outputs, and the last is padded with zeros. Floats are stored as
+// [panel][input][lane]. A bfloat16 panel keeps outputs i and i + 8 in one 32-bit word, so that a
+// shift and a mask widen it.
+//
+// A quantised panel is unsigned codes as [input / 4][lane][input % 4], and then float16 scales as
+// [group][lane]. A weight is (code - code_offset) * scale. In int4, each odd set of four inputs
+// lies in the high halves of the bytes of the set before.
 struct Matrix {
   const std::byte* data;
   Dtype dtype;
@@ -25,10 +36,35 @@ namespace {  // Kernels include this file, so its functions may not have externa
 
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
-constexpr size_t element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr bool is_quantized(Dtype dtype) { return dtype == Dtype::kInt8 || dtype == Dtype::kInt4; }
+constexpr int group_size(Dtype dtype) { return dtype == Dtype::kInt8 ? 64 : 32; }
+constexpr int code_offset(Dtype dtype) { return dtype == Dtype::kInt8 ? 128 : 8; }
+
+// Of the types that the cache and checkpoints have.
+constexpr size_t element_bytes(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
+}
+
+// What the codes of this many inputs take in a panel.
+constexpr size_t code_bytes(Dtype dtype, int inputs) {
+  return static_cast<size_t>(round_up(inputs, kRun)) * kLanes / (dtype == Dtype::kInt8 ? 1 : 2);
+}
+
+constexpr int group_count(const Matrix& matrix) {
+  return round_up(matrix.inputs, kRun) / group_size(matrix.dtype);
+}
 
 constexpr size_t panel_bytes(const Matrix& matrix) {
-  return element_bytes(matrix.dtype) * kLanes * matrix.inputs;
+  if (!is_quantized(matrix.dtype)) return element_bytes(matrix.dtype) * kLanes * matrix.inputs;
+  const int groups = round_up(group_count(matrix), 2);  // to whole cache lines
+  return code_bytes(matrix.dtype, matrix.inputs) + sizeof(uint16_t) * kLanes * groups;
+}
+
+// The floats that an input row takes in the form that the matrix multiplies. For a quantised one,
+// that is a signed byte for each input, and then each group's scale and the start of its sums.
+constexpr int input_floats(const Matrix& matrix) {
+  if (!is_quantized(matrix.dtype)) return matrix.inputs;
+  return round_up(matrix.inputs, kRun) / 4 + 2 * group_count(matrix);
 }
 
 constexpr size_t matrix_bytes(const Matrix& matrix) {

@@ -1,6 +1,7 @@
 #include "packing.h"
 
 #include <algorithm>
+#include <cstring>
 #include <type_traits>
 
 #include "float_mode.h"
@@ -72,10 +73,86 @@ bool pack_as(const SourceRows& source, const PackTarget& target) {
   return finite;
 }
 
+// Some lanes of one panel, from as many consecutive source rows.
+template <Dtype kFrom>
+bool quantize_lanes(const Kernels& kernels, const Bits<kFrom>* from, const Matrix& shape,
+                    int first_lane, int lanes, std::byte* panel) {
+  const size_t inputs = shape.inputs, run_bytes = code_bytes(shape.dtype, kRun);
+  const int run_groups = kRun / group_size(shape.dtype);
+  auto* all_scales = reinterpret_cast<uint16_t*>(panel + code_bytes(shape.dtype, shape.inputs));
+  alignas(64) float run[kRun][kLanes] = {};
+  std::byte codes[kRun * kLanes];
+  uint16_t scales[2 * kLanes];
+  bool finite = true;
+  for (size_t first = 0; first < inputs; first += kRun, panel += run_bytes) {
+    const size_t count = std::min<size_t>(kRun, inputs - first);
+    if (count < kRun) std::memset(run, 0, sizeof run);
+    for (int lane = 0; lane < lanes; ++lane) {
+      const Bits<kFrom>* values = from + lane * inputs + first;
+      for (size_t k = 0; k < count; ++k) {
+        run[k][first_lane + lane] = float_of(convert<kFrom, Dtype::kFloat32>(values[k]));
+      }
+    }
+    if (lanes == kLanes) {
+      finite &= kernels.quantize_weights(run[0], shape.dtype, panel, all_scales);
+    } else {
+      finite &= kernels.quantize_weights(run[0], shape.dtype, codes, scales);
+      for (size_t at = 4 * first_lane; at < run_bytes; at += 4 * kLanes) {
+        std::copy_n(codes + at, 4 * lanes, panel + at);
+      }
+      for (int at = first_lane; at < run_groups * kLanes; at += kLanes) {
+        std::copy_n(scales + at, lanes, all_scales + at);
+      }
+    }
+    all_scales += run_groups * kLanes;
+  }
+  return finite;
+}
+
+template <Dtype kFrom>
+bool quantize_rows(const Kernels& kernels, const SourceRows& source, const PackTarget& target) {
+  const Matrix shape{nullptr, target.dtype, 0, source.inputs};
+  bool finite = true;
+  for (int row = 0, lanes; row < source.count; row += lanes) {
+    const int first_lane = (target.first_output + row) % kLanes;
+    lanes = std::min(kLanes - first_lane, source.count - row);
+    const auto* from = reinterpret_cast<const Bits<kFrom>*>(source.data);
+    finite &=
+        quantize_lanes<kFrom>(kernels, from + size_t{1} * row * source.inputs, shape, first_lane,
+                              lanes, &target.matrix[panel_of(target, row) * panel_bytes(shape)]);
+  }
+  return finite;
+}
+
+void dequantize_row(const Kernels& kernels, const Matrix& matrix, int output, float scale,
+                    float* row) {
+  const Dtype dtype = matrix.dtype;
+  const std::byte* panel = matrix.data + output / kLanes * panel_bytes(matrix);
+  const auto* scales = reinterpret_cast<const uint16_t*>(panel + code_bytes(dtype, matrix.inputs));
+  const int lane = output % kLanes, size = group_size(dtype);
+  const auto code = [&](int k) {
+    if (dtype == Dtype::kInt8) return static_cast<int>(panel[(k / 4 * kLanes + lane) * 4 + k % 4]);
+    return static_cast<int>(panel[(k / 8 * kLanes + lane) * 4 + k % 4]) >> (k & 4) & 15;
+  };
+  for (int first = 0; first < matrix.inputs; first += kRun) {
+    float run[kRun];
+    for (int begin = first; begin < first + kRun; begin += size) {
+      const float step = widen_f16(scales[begin / size * kLanes + lane]);
+      for (int k = begin; k < begin + size; ++k) {
+        run[k - first] = static_cast<float>(code(k) - code_offset(dtype)) * step;
+      }
+    }
+    kernels.rotate(run, kRun);
+    // The transform that packed them lengthened the weights 8 times.
+    kernels.scale(run, scale / 8, std::min(kRun, matrix.inputs - first), row + first);
+  }
+}
+
 }  // namespace
 
-bool pack_rows(const SourceRows& source, const PackTarget& target) {
+bool pack_rows(const Kernels& kernels, const SourceRows& source, const PackTarget& target) {
   require(source.count > 0 && source.inputs > 0, "there are no rows to pack");
+  require(!is_quantized(source.dtype), "the source must be floating-point");
   require(target.first_output >= 0 && target.part >= 0 && target.part < target.part_count,
           "the rows' place in the matrix is invalid");
   const size_t panel_size = panel_bytes({nullptr, target.dtype, 0, source.inputs});
@@ -83,12 +160,14 @@ bool pack_rows(const SourceRows& source, const PackTarget& target) {
           "the rows do not fit the matrix");
   const StandardFloatMode mode;
   return with_dtype(source.dtype, [&]<Dtype kFrom>() {
+    if (is_quantized(target.dtype)) return quantize_rows<kFrom>(kernels, source, target);
     return with_dtype(target.dtype,
                       [&]<Dtype kTo>() { return pack_as<kFrom, kTo>(source, target); });
   });
 }
 
-void unpack_row(const Matrix& matrix, int output, float scale, float* row) {
+void unpack_row(const Kernels& kernels, const Matrix& matrix, int output, float scale, float* row) {
+  if (is_quantized(matrix.dtype)) return dequantize_row(kernels, matrix, output, scale, row);
   with_dtype(matrix.dtype, [&]<Dtype kDtype>() {
     const std::byte* panel = matrix.data + output / kLanes * panel_bytes(matrix);
     const auto* from =

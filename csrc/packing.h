@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "matrix.h"
+#include "kernels/table.h"
 
 namespace tierline {
 
@@ -24,10 +24,11 @@ struct PackTarget {
   int part;
 };
 
-// Returns whether every value is finite in the target's type.
-bool pack_rows(const SourceRows& source, const PackTarget& target);
+// Returns whether every value is finite in the target's type. Calls may run at once if they
+// write different panels.
+bool pack_rows(const Kernels& kernels, const SourceRows& source, const PackTarget& target);
 
 // Writes one output's weights, times `scale`, as floats.
-void unpack_row(const Matrix& matrix, int output, float scale, float* row);
+void unpack_row(const Kernels& kernels, const Matrix& matrix, int output, float scale, float* row);
 
 }  // namespace tierline

@@ -40,18 +40,17 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
 
 void Sampler::draw(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
                    int position, Outcome& outcome) {
-  const float largest = kernels_.maximum(logits, vocab_size_);
-  const float total = kernels_.exponentiate(logits, largest, 1, vocab_size_, weights_.data());
-  if (!std::isfinite(total)) return;
-  outcome.token =
-      draw.known_token >= 0 ? draw.known_token : choose(logits, draw, adjustments, position);
+  const int likeliest = kernels_.find_maximum(logits, vocab_size_);
+  if (likeliest < 0) return;
+  outcome.token = draw.known_token >= 0 ? draw.known_token
+                                        : choose(logits, likeliest, draw, adjustments, position);
   if (outcome.token >= 0 && draw.logprobs >= 0) {
-    score(logits, largest, total, draw.logprobs, outcome);
+    score(logits, logits[likeliest], draw.logprobs, outcome);
   }
 }
 
-int Sampler::choose(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
-                    int position) {
+int Sampler::choose(const float* logits, int likeliest, const Draw& draw,
+                    std::span<const Adjustment> adjustments, int position) {
   constexpr float kLargest = std::numeric_limits<float>::max();
   if (!adjustments.empty()) {
     adjusted_.assign(logits, logits + vocab_size_);
@@ -60,13 +59,11 @@ int Sampler::choose(const float* logits, const Draw& draw, std::span<const Adjus
       adjusted_[token] = std::min(logit > 0 ? logit / penalty : logit * penalty, kLargest) + bias;
     }
     logits = adjusted_.data();
+    likeliest = kernels_.find_maximum(logits, vocab_size_);
   }
-  const float largest = kernels_.maximum(logits, vocab_size_);
-  if (!std::isfinite(largest)) return -1;
-  if (draw.temperature == 0) {
-    return static_cast<int>(std::find(logits, logits + vocab_size_, largest) - logits);
-  }
+  if (likeliest < 0 || draw.temperature == 0) return likeliest;
 
+  const float largest = logits[likeliest];
   const float sharpness = std::min(1 / draw.temperature, kLargest);
   keep_candidates(logits, draw,
                   kernels_.exponentiate(logits, largest, sharpness, vocab_size_, weights_.data()));
@@ -116,7 +113,8 @@ void Sampler::keep_likeliest(const float* logits, size_t count) {
   }
 }
 
-void Sampler::score(const float* logits, float largest, float total, int count, Outcome& outcome) {
+void Sampler::score(const float* logits, float largest, int count, Outcome& outcome) {
+  const float total = kernels_.exponentiate(logits, largest, 1, vocab_size_, weights_.data());
   const double normaliser = largest + logarithm(total);
   const auto add = [&](int32_t token, int64_t rank) {
     outcome.scores.push_back(

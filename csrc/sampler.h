@@ -20,11 +20,11 @@ class Sampler {
             int position, Outcome& outcome);
 
  private:
-  int choose(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
-             int position);
+  int choose(const float* logits, int likeliest, const Draw& draw,
+             std::span<const Adjustment> adjustments, int position);
   void keep_candidates(const float* logits, const Draw& draw, float total);
   void keep_likeliest(const float* logits, size_t count);
-  void score(const float* logits, float largest, float total, int count, Outcome& outcome);
+  void score(const float* logits, float largest, int count, Outcome& outcome);
 
   const Kernels& kernels_;
   int vocab_size_;

@@ -3,12 +3,17 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <thread>
 #include <vector>
 
 namespace tierline {
+
+inline double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 // Spins briefly, then yields, then sleeps, so that idle threads leave their cores to others.
 class Barrier {
@@ -39,6 +44,9 @@ class ThreadPool {
   void cancel() { cancelled_.store(true); }
   bool cancelled() const { return cancelled_.load(std::memory_order_relaxed); }
 
+  // From the next job on, workers count how long they wait for each other.
+  void time_waits() { timed_ = true; }
+
  private:
   friend class Worker;
   // Loops alternate between two counters, so that one can be cleared while the other is in use.
@@ -56,6 +64,7 @@ class ThreadPool {
   const std::function<void(Worker&)>* job_ = nullptr;  // null tells the threads to leave
   std::atomic<int> launch_{0};                         // 1 once all threads exist, -1 on failure
   std::atomic<bool> cancelled_{false};
+  bool timed_ = false;
 };
 
 // One thread's view of a job. Every thread must make the same calls; each ends with a barrier.
@@ -65,6 +74,7 @@ class Worker {
 
   int index() const { return index_; }
   int team_size() const { return pool_.size_; }
+  double waited() const { return waited_; }
 
   // For items of like cost. A thread works through a range of its own, so that it reads memory in
   // order, and then helps its neighbours.
@@ -117,12 +127,15 @@ class Worker {
   void finish_loop() {
     parity_ ^= 1;
     pool_.progress_[index_].taken[parity_].store(0, std::memory_order_relaxed);
+    const double arrived = pool_.timed_ ? seconds_now() : 0;
     pool_.barrier_.arrive_and_wait();
+    if (pool_.timed_) waited_ += seconds_now() - arrived;
   }
 
   ThreadPool& pool_;
   const int index_;
   int parity_ = 0;
+  double waited_ = 0;
 };
 
 }  // namespace tierline

@@ -8,12 +8,14 @@ namespace tierline {
 namespace {
 
 template <class Element>
-constexpr Dtype kCacheDtype = sizeof(Element) == 2 ? Dtype::kFloat16 : Dtype::kFloat32;
+constexpr Dtype kCacheDtype = sizeof(Element) == 1   ? Dtype::kInt8
+                              : sizeof(Element) == 2 ? Dtype::kFloat16
+                                                     : Dtype::kFloat32;
 
 template <class Element>
 inline const Element* block_at(const AttentionCall& call, int position) {
-  return static_cast<const Element*>(call.head) +
-         call.blocks[position >> __builtin_ctz(call.block_tokens)] * call.block_stride;
+  const size_t block = call.blocks[position >> __builtin_ctz(call.block_tokens)];
+  return static_cast<const Element*>(call.head) + block * (call.block_stride / sizeof(Element));
 }
 
 // The keys of kLanes positions as a panel. Blocks shorter than that are gathered into `spare`.
@@ -97,19 +99,44 @@ inline void weigh_values(const AttentionCall& call) {
   }
 }
 
+// Multiplies each row's scores by the scales of an int8 cache's keys, or of its values.
+inline void apply_scales(const AttentionCall& call, bool of_values) {
+  const int length = call.lengths[call.row_count - 1], tokens = call.block_tokens;
+  const int run_tokens = smaller(tokens, kPieceTokens);
+  float scales[kPieceTokens];
+  for (int first = 0; first < length; first += run_tokens) {
+    const int position = call.first_position + first;
+    const int8_t* end_of_values = block_at<int8_t>(call, position) + 2 * tokens * call.head_dim;
+    const int slot = of_values * tokens + (position & (tokens - 1));
+    __builtin_memcpy(scales + first, end_of_values + slot * sizeof(float),
+                     run_tokens * sizeof(float));
+  }
+  for (int token = 0; token < length; token += kLanes) {
+    const Vec factors = load_up_to(scales + token, length - token, 0);
+    for (int row = 0; row < call.row_count; ++row) {
+      float* scores = call.scores + row * kScoreStride + token;
+      store(scores, load(scores) * factors);
+    }
+  }
+}
+
 template <class Element>
 void attend_to(const AttentionCall& call) {
+  constexpr bool kScaled = kCacheDtype<Element> == Dtype::kInt8;
   score_keys<Element>(call);
+  if (kScaled) apply_scales(call, false);
   for (int row = 0; row < call.row_count; ++row) {
     float* scores = call.scores + row * kScoreStride;
     const float largest = maximum(scores, call.lengths[row]);
     call.result.maxima[row] = largest * call.scale;
     call.result.sums[row] = exponentiate(scores, largest, call.scale, call.lengths[row], scores);
   }
+  if (kScaled) apply_scales(call, true);
   weigh_values<Element>(call);
 }
 
 void attend(const AttentionCall& call) {
+  if (call.dtype == Dtype::kInt8) return attend_to<int8_t>(call);
   call.dtype == Dtype::kFloat16 ? attend_to<uint16_t>(call) : attend_to<float>(call);
 }
 

@@ -1,31 +1,11 @@
-// A linear layer's tiles and their epilogues.
+// A linear layer with floating-point weights.
 #pragma once
 
+#include "kernels/epilogue.h"
 #include "kernels/tile.h"
 
 namespace tierline {
 namespace {
-
-inline void finish_row(const LinearCall& call, const float* sums, float* output) {
-  const auto product = [&](int panel) {
-    const Vec sum = load(sums + panel * kLanes);
-    return call.bias ? sum + load(call.bias + (call.first_panel + panel) * kLanes) : sum;
-  };
-  if (call.epilogue == Epilogue::kGate) {
-    for (int p = 0; p < call.panel_count; p += 2) {
-      const Vec gate = product(p);
-      const Vec silu = gate / (splat(1) + exp(splat(0) - gate));
-      store(output + (call.first_panel + p) / 2 * kLanes, silu * product(p + 1));
-    }
-    return;
-  }
-  const Vec scale = splat(call.scale);
-  for (int p = 0; p < call.panel_count; ++p) {
-    float* to = output + (call.first_panel + p) * kLanes;
-    store(to, call.epilogue == Epilogue::kResidual ? fma(product(p), scale, load(to))
-                                                   : product(p) * scale);
-  }
-}
 
 template <Dtype kDtype>
 void linear_of(const LinearCall& call) {
@@ -50,15 +30,9 @@ void linear_of(const LinearCall& call) {
   }
 
   for_each_tile(call.row_count, [&](int first, int count) {
-    first += call.first_row;
-    for (int r = 0; r < count; ++r) {
-      const int row = call.input_rows ? call.input_rows[first + r] : first + r;
-      tile.rows[r] = call.input.data + row * call.input.stride;
-    }
+    for (int r = 0; r < count; ++r) tile.rows[r] = input_row(call, first + r);
     multiply<kDtype>(tile, count, call.panel_count);
-    for (int r = 0; r < count; ++r) {
-      finish_row(call, sums + r * kSumStride, call.output.data + (first + r) * call.output.stride);
-    }
+    for (int r = 0; r < count; ++r) finish_row(call, sums + r * kSumStride, first + r);
   });
 }
 
@@ -68,7 +42,7 @@ void linear(const LinearCall& call) {
       return linear_of<Dtype::kFloat32>(call);
     case Dtype::kFloat16:
       return linear_of<Dtype::kFloat16>(call);
-    case Dtype::kBfloat16:
+    default:
       return linear_of<Dtype::kBfloat16>(call);
   }
 }

@@ -21,6 +21,29 @@ void rms_norm(const float* input, const float* weight, float epsilon, int count,
   }
 }
 
+void turn_pairs(float* head, const float* turns, int half) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Vec x = load_up_to(head + i, left, 0), y = load_up_to(head + half + i, left, 0);
+    const Vec cosine = load_up_to(turns + i, left, 0), sine = load_up_to(turns + half + i, left, 0);
+    store_up_to(head + i, left, x * cosine - y * sine);
+    store_up_to(head + half + i, left, y * cosine + x * sine);
+  }
+}
+
+void scale_row(const float* input, float factor, int count, float* output) {
+  for (int i = 0; i < count; i += kLanes) {
+    store_up_to(output + i, count - i, load_up_to(input + i, count - i, 0) * splat(factor));
+  }
+}
+
+void add_scaled(const float* input, float factor, int count, float* output) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec term = load_up_to(input + i, count - i, 0) * splat(factor);
+    store_up_to(output + i, count - i, load_up_to(output + i, count - i, 0) + term);
+  }
+}
+
 void narrow(const float* input, int count, uint16_t* output) {
   constexpr float kLargest = 65504.0f;
   for (int i = 0; i < count; i += kLanes) {
@@ -42,6 +65,28 @@ float maximum(const float* input, int count) {
     largest = max(load_up_to(input + i, count - i, -kInfinity), largest);
   }
   return max_lane(largest);
+}
+
+int find_maximum(const float* input, int count) {
+  // `starts` counts vectors, which a float holds exactly for any vocabulary.
+  Vec largest = splat(-kInfinity), starts = splat(0), start = splat(0), poison = splat(0);
+  for (int i = 0; i < count; i += kLanes, start = start + splat(1)) {
+    const Vec x = load_up_to(input + i, count - i, -kInfinity);
+    starts = where_less(largest, x, start, starts);
+    largest = max(x, largest);
+    poison = fma(max(splat(0), x), splat(0), poison);
+  }
+  const float best = max_lane(largest);
+  if (sum_lanes(poison) != 0 || best == -kInfinity) return -1;
+  float lane_largest[kLanes], lane_starts[kLanes];
+  store(lane_largest, largest);
+  store(lane_starts, starts);
+  int first = count;
+  for (int i = 0; i < kLanes; ++i) {
+    if (lane_largest[i] == best)
+      first = smaller(first, static_cast<int>(lane_starts[i]) * kLanes + i);
+  }
+  return first;
 }
 
 float exponentiate(const float* input, float shift, float scale, int count, float* output) {

@@ -49,7 +49,8 @@ struct Partial {
 //
 // In a block, a head holds its keys as [token / lanes][dimension][token % lanes] with
 // lanes = min(kLanes, block_tokens), which makes them panels, then its values as
-// [token][dimension]. Up to a vector past the last value may be read and is then discarded.
+// [token][dimension]. Up to a vector past the last value may be read and is then discarded. In
+// int8, a float scale for each token's key follows, and then one for each value.
 struct AttentionCall {
   const float* const* queries;
   const int32_t* lengths;  // how much of the piece each row sees: at least 1, never falling
@@ -58,7 +59,7 @@ struct AttentionCall {
   float scale;
   Dtype dtype;
   const void* head;     // this head's keys in block 0
-  size_t block_stride;  // in elements
+  size_t block_stride;  // in bytes
   int block_tokens;     // a power of two
   const int32_t* blocks;
   int first_position;
@@ -68,20 +69,46 @@ struct AttentionCall {
 };
 constexpr int kScoreStride = kPieceTokens + kLanes;
 
-struct Kernels {
-  const char* name;
+struct FloatKernels {
   void (*linear)(const LinearCall& call);
   void (*attend)(const AttentionCall& call);
   // Merges the piece that follows into the total.
   void (*fold)(const Partial& total, const Partial& piece, int row_count, int head_dim);
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int count,
                    float* output);
+  // Turns each pair of dimensions i and i + half. `turns` is the cosines and then the sines.
+  void (*turn_pairs)(float* head, const float* turns, int half);
+  // output = input * factor, and output += input * factor with two roundings.
+  void (*scale)(const float* input, float factor, int count, float* output);
+  void (*add_scaled)(const float* input, float factor, int count, float* output);
   // To float16, saturating at its largest finite value.
   void (*narrow)(const float* input, int count, uint16_t* output);
   // Passes over NaN.
   float (*maximum)(const float* input, int count);
+  // Where the maximum first is, or -1 if that is not finite or there is a NaN.
+  int (*find_maximum)(const float* input, int count);
   // Writes exp((input - shift) * scale) and returns the sum. The output may be the input.
   float (*exponentiate)(const float* input, float shift, float scale, int count, float* output);
+};
+
+struct IntegerKernels {
+  // The call's input rows are those that quantize_input made for its matrix.
+  void (*quantized_linear)(const LinearCall& call);
+  void (*quantize_input)(const Matrix& weight, const float* input, float* output);
+  // Takes a run of a float32 panel. Returns whether it and its scales are finite.
+  bool (*quantize_weights)(const float* run, Dtype dtype, std::byte* codes, uint16_t* scales);
+  // Multiplies each whole run by the Hadamard matrix that is its own inverse.
+  void (*rotate)(float* row, int count);
+  // To signed bytes. Returns their scale.
+  float (*quantize_head)(const float* input, int count, int8_t* output);
+};
+
+struct Kernels : FloatKernels, IntegerKernels {
+  const char* name;
+
+  void multiply(const LinearCall& call) const {
+    (is_quantized(call.weight.dtype) ? quantized_linear : linear)(call);
+  }
 };
 
 }  // namespace tierline

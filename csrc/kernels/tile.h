@@ -31,6 +31,7 @@ struct Tile {
 template <Dtype kDtype>
 inline Vec load_panel_row(const std::byte* from) {
   if constexpr (kDtype == Dtype::kFloat32) return load(reinterpret_cast<const float*>(from));
+  if constexpr (kDtype == Dtype::kInt8) return load_i8(reinterpret_cast<const int8_t*>(from));
   const auto* halves = reinterpret_cast<const uint16_t*>(from);
   return kDtype == Dtype::kFloat16 ? load_f16(halves) : load_bf16(halves);
 }
@@ -116,9 +117,9 @@ inline void multiply(Tile& tile, int row_count, int panel_count) {
 
 // Calls visit(first, count) for tiles of nearly equal height; a short last tile would leave the
 // multipliers waiting on each other.
-template <class Visit>
+template <int kMostRows = kTileRows, class Visit>
 inline void for_each_tile(int row_count, Visit visit) {
-  for (int first = 0, tiles = ceil_div(row_count, kTileRows); tiles > 0; --tiles) {
+  for (int first = 0, tiles = ceil_div(row_count, kMostRows); tiles > 0; --tiles) {
     const int count = ceil_div(row_count - first, tiles);
     visit(first, count);
     first += count;

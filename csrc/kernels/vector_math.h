@@ -33,22 +33,25 @@ inline void store_up_to(float* to, int count, Vec a) {
 
 // Combines the lanes in one fixed tree.
 template <class Combine>
-inline float reduce(Vec a, Combine combine) {
+inline Vec reduce(Vec a, Combine combine) {
+  a = combine(a, swap_lanes<8>(a));
+  a = combine(a, swap_lanes<4>(a));
+  a = combine(a, swap_lanes<2>(a));
+  return combine(a, swap_lanes<1>(a));
+}
+
+inline float first_lane(Vec a) {
   float lanes[kLanes];
   store(lanes, a);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
   return lanes[0];
 }
 
 inline float sum_lanes(Vec a) {
-  return reduce(a, [](float x, float y) { return x + y; });
+  return first_lane(reduce(a, [](Vec x, Vec y) { return x + y; }));
 }
 
 inline float max_lane(Vec a) {
-  return reduce(a, [](float x, float y) { return x > y ? x : y; });
+  return first_lane(reduce(a, [](Vec x, Vec y) { return max(x, y); }));
 }
 
 // e^x to about two units in the last place. It is 0 below e^-64 and stops growing at e^64, which
@@ -56,11 +59,10 @@ inline float max_lane(Vec a) {
 inline Vec exp(Vec x) {
   constexpr float kLimit = 64.0f, kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
-  constexpr float kRounder = 0x1.8p23f + 127.0f;
+  constexpr float kBiasedRounder = kRounder + 127.0f;  // adds the exponent's bias as well
   x = min(splat(kLimit), x);
-  const Vec biased = fma(x, splat(kLog2E), splat(kRounder));
-  const Vec power = biased - splat(kRounder);
+  const Vec biased = fma(x, splat(kLog2E), splat(kBiasedRounder));
+  const Vec power = biased - splat(kBiasedRounder);
   const Vec rest = fma(power, splat(-kLn2Low), fma(power, splat(-kLn2High), x));
   Vec series = fma(splat(1.0f / 720), rest, splat(1.0f / 120));
   series = fma(series, rest, splat(1.0f / 24));

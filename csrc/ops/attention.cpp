@@ -44,6 +44,12 @@ void PagedAttention::prepare(const Pass& pass) {
       tasks_.push_back({first, end - first, row.position, head, queries, row.blocks, 0});
     }
   }
+  work_ = {};
+  for (const Task& task : tasks_) {
+    const int64_t context = task.position + task.token_count;
+    work_ += {context * static_cast<int64_t>(cache_.token_bytes()),
+              2 * task.rows() * (context + task.position + 1) * cache_.head_dim};
+  }
   // Costliest first, so that the threads finish together.
   std::ranges::stable_sort(tasks_, std::greater{}, [](const Task& task) {
     return int64_t{task.rows()} * (task.position + task.token_count);
@@ -124,7 +130,7 @@ void PagedAttention::attend(const Task& task, int piece, const Attention& op, co
                    .scale = op.scale,
                    .dtype = cache_.dtype,
                    .head = cache_.head(0, op.layer, task.kv_head),
-                   .block_stride = cache_.block_stride(),
+                   .block_stride = cache_.block_bytes(),
                    .block_tokens = cache_.block_tokens,
                    .blocks = task.blocks,
                    .first_position = first_position,
@@ -140,8 +146,7 @@ void PagedAttention::finish(const Task& task, const Partial& total, const Buffer
     const int head = task.queries.begin + row % heads;
     float* to = output.row(task.first_row + row / heads) + first_column + head * size;
     const float* from = total.values.data + row * total.values.stride;
-    const float factor = 1 / total.sums[row];
-    for (int d = 0; d < size; ++d) to[d] = from[d] * factor;
+    kernels_.scale(from, 1 / total.sums[row], size, to);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "buffer.h"
 #include "kv_cache.h"
 #include "pass.h"
+#include "profile.h"
 #include "program.h"
 #include "thread_pool.h"
 
@@ -20,6 +21,7 @@ class PagedAttention {
   // Lays out the pass's work, which all layers share. Called outside the pool.
   void prepare(const Pass& pass);
   void run(Worker& worker, const Attention& op, const Buffer& heads, const Buffer& output);
+  Work work() const { return work_; }  // of one layer
 
  private:
   // Consecutive tokens of one request, all in the same piece, and one of their KV heads.
@@ -58,6 +60,7 @@ class PagedAttention {
   std::vector<Task> tasks_;
   std::vector<SharedPiece> shared_pieces_;  // empty while there are tasks enough for the threads
   Buffer shared_partials_;
+  Work work_;
 };
 
 }  // namespace tierline

@@ -22,7 +22,9 @@ ExpertMixer::ExpertMixer(const Kernels& kernels, Exchanger& exchanger, Sizes siz
       slot_rows_(chunk_rows * per_token),
       end_slots_(sizes.experts),
       inner_(chunk_rows * per_token, sizes.inner),
-      results_(chunk_rows * per_token, sizes.hidden) {
+      results_(chunk_rows * per_token, sizes.hidden),
+      quantized_(kernels, std::max(pass_rows, chunk_rows * per_token),
+                 std::max(sizes.inner, sizes.hidden)) {
   batches_.reserve(sizes.experts);
 }
 
@@ -56,20 +58,29 @@ void ExpertMixer::route(Worker& worker, const Route& op, const Buffer& logits, i
   });
 }
 
-void ExpertMixer::run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output,
+Work ExpertMixer::run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output,
                       int rows, Range own) {
   const ExpertShard& shard = op.shard;
   const Exchanger::FindRows slots_of = [this](Range experts, std::vector<int>& slots) {
     const int first = experts.begin > 0 ? end_slots_[experts.begin - 1] : 0;
     for (int slot = first; slot < end_slots_[experts.end - 1]; ++slot) slots.push_back(slot);
   };
+  Work work;
   for (int first = 0; first < rows; first += chunk_rows_) {
     const int end = std::min(first + chunk_rows_, rows);
     worker.alone([&] { group_by_expert(op, first, end); });
-    multiply(worker, op.gate_up, Epilogue::kGate, input.rows(), slot_rows_.data(),
-             inner_.rows(shard.first_inner));
+    Range slots{batches_.empty() ? 0 : batches_.front().first_slot, 0};
+    for (const Batch& batch : batches_) {
+      slots.end = batch.first_slot + batch.count;
+      work += Work::of_product(op.gate_up[batch.expert], batch.count);
+      work += Work::of_product(op.down[batch.expert], batch.count);
+    }
+    multiply(worker, op.gate_up, Epilogue::kGate,
+             quantized_.prepare(worker, op.gate_up[0], input.rows(), {first, end}),
+             slot_rows_.data(), inner_.rows(shard.first_inner));
     exchanger_.run(worker, shard.inner_routes, inner_, inner_, slots_of);
-    multiply(worker, op.down, Epilogue::kStore, inner_.rows(), nullptr,
+    multiply(worker, op.down, Epilogue::kStore,
+             quantized_.prepare(worker, op.down[0], inner_.rows(), slots), nullptr,
              results_.rows(shard.first_output));
     exchanger_.run(worker, shard.output_routes, results_, results_, slots_of);
     const Range added{std::max(first, own.begin), std::min(end, own.end)};
@@ -77,6 +88,7 @@ void ExpertMixer::run(Worker& worker, const Experts& op, const Buffer& input, co
       combine(added.begin + row, op.scale, output.row(added.begin + row), shard.columns);
     });
   }
+  return work;
 }
 
 void ExpertMixer::group_by_expert(const Experts& op, int first_row, int end_row) {
@@ -103,20 +115,19 @@ void ExpertMixer::multiply(Worker& worker, const std::vector<Matrix>& weights, E
     LinearCall call{weights[batch.expert], nullptr,     epilogue, 1, input, input_rows, output,
                     batch.first_slot,      batch.count, 0,        0};
     groups.select(item % groups.count(), call);
-    kernels_.linear(call);
+    kernels_.multiply(call);
   });
 }
 
 void ExpertMixer::combine(int row, float scale, float* output, Range columns) const {
   const Choice* chosen = choices_.data() + row * per_token_;
-  float* sum = results_.row(chosen[0].slot);
-  for (int i = columns.begin; i < columns.end; ++i) sum[i] *= chosen[0].weight;
-  for (const Choice& choice : std::span(chosen + 1, per_token_ - 1)) {
-    const float* result = results_.row(choice.slot);
-    const float weight = choice.weight;
-    for (int i = columns.begin; i < columns.end; ++i) sum[i] += result[i] * weight;
+  const auto result = [&](int i) { return results_.row(chosen[i].slot) + columns.begin; };
+  float* sum = result(0);
+  kernels_.scale(sum, chosen[0].weight, columns.size(), sum);
+  for (int i = 1; i < per_token_; ++i) {
+    kernels_.add_scaled(result(i), chosen[i].weight, columns.size(), sum);
   }
-  for (int i = columns.begin; i < columns.end; ++i) output[i] += sum[i] * scale;
+  kernels_.add_scaled(sum, scale, columns.size(), output + columns.begin);
 }
 
 }  // namespace tierline

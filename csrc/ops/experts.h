@@ -5,6 +5,8 @@
 
 #include "buffer.h"
 #include "ops/exchange.h"
+#include "ops/quantized_input.h"
+#include "profile.h"
 #include "program.h"
 #include "thread_pool.h"
 
@@ -20,7 +22,7 @@ class ExpertMixer {
   // Overwrites the logits.
   void route(Worker& worker, const Route& op, const Buffer& logits, int rows);
   // Reads all `rows` of the input, and adds to the `own` rows of the output.
-  void run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output, int rows,
+  Work run(Worker& worker, const Experts& op, const Buffer& input, const Buffer& output, int rows,
            Range own);
 
  private:
@@ -54,6 +56,7 @@ class ExpertMixer {
   std::vector<int> end_slots_;  // by expert
   std::vector<Batch> batches_;
   Buffer inner_, results_;
+  QuantizedInput quantized_;
 };
 
 }  // namespace tierline

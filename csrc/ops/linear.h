@@ -38,7 +38,7 @@ inline void share_linear(Worker& worker, const Kernels& kernels, const LinearCal
   // A band of input rows stays in the second-level cache while the weights stream past it.
   constexpr int kBandBytes = 384 << 10, kFewestBandRows = 8 * kTileRows;
   if (whole.row_count == 0) return;
-  const int band_rows = std::max(kFewestBandRows, kBandBytes / 4 / whole.weight.inputs);
+  const int band_rows = std::max(kFewestBandRows, kBandBytes / 4 / input_floats(whole.weight));
   const int bands = ceil_div(whole.row_count, band_rows);
   const int rows_each = round_up(ceil_div(whole.row_count, bands), kTileRows);
   const PanelGroups groups(whole.weight, whole.epilogue, worker.team_size());
@@ -48,7 +48,7 @@ inline void share_linear(Worker& worker, const Kernels& kernels, const LinearCal
     call.first_row += skipped;
     call.row_count = std::min(rows_each, whole.row_count - skipped);
     groups.select(item % groups.count(), call);
-    kernels.linear(call);
+    kernels.multiply(call);
   });
 }
 

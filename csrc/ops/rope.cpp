@@ -38,7 +38,9 @@ void Rope::run(Worker& worker, const Pass& pass, const RopeStore& op, const Buff
       float* key = keys + head * size;
       rotate(key, op.key_norm, op.epsilon, row);
       std::byte* cached = cache_.head(block, op.layer, head);
-      if (cache_.dtype == Dtype::kFloat16) {
+      if (cache_.dtype == Dtype::kInt8) {
+        store_quantized(key, values + head * size, reinterpret_cast<int8_t*>(cached), slot);
+      } else if (cache_.dtype == Dtype::kFloat16) {
         store(key, values + head * size, reinterpret_cast<uint16_t*>(cached), slot);
       } else {
         store(key, values + head * size, reinterpret_cast<float*>(cached), slot);
@@ -49,30 +51,35 @@ void Rope::run(Worker& worker, const Pass& pass, const RopeStore& op, const Buff
 
 void Rope::rotate(float* head, std::span<const float> norm, float epsilon, int row) const {
   if (!norm.empty()) kernels_.rms_norm(head, norm.data(), epsilon, cache_.head_dim, head);
-  const int half = cache_.head_dim / 2;
-  const float* __restrict cosines = turns_.row(row);
-  const float* __restrict sines = cosines + half;
-  float* __restrict first = head;
-  float* __restrict second = head + half;
-  for (int i = 0; i < half; ++i) {
-    const float x = first[i], y = second[i];
-    first[i] = x * cosines[i] - y * sines[i];
-    second[i] = y * cosines[i] + x * sines[i];
-  }
+  kernels_.turn_pairs(head, turns_.row(row), cache_.head_dim / 2);
+  // Keys have outlying dimensions. Mixing them, and the queries' too, leaves the scores as they
+  // are.
+  if (cache_.dtype == Dtype::kInt8) kernels_.rotate(head, cache_.head_dim);
 }
 
 template <class Element>
-void Rope::store(const float* key, const float* value, Element* cached, int slot) const {
-  constexpr int kRun = 128;
+void Rope::store_key(const Element* key, Element* cached, int slot) const {
   const int size = cache_.head_dim, lanes = std::min(kLanes, cache_.block_tokens);
   Element* column = cached + slot / lanes * lanes * size + slot % lanes;
-  for (int first = 0; first < size; first += kRun) {
-    Element converted[kRun];
-    const int count = std::min(kRun, size - first);
-    convert(key + first, count, converted);
-    for (int d = 0; d < count; ++d) column[(first + d) * lanes] = converted[d];
-  }
-  convert(value, size, cached + (cache_.block_tokens + slot) * size);
+  for (int d = 0; d < size; ++d) column[d * lanes] = key[d];
+}
+
+// Both convert the key in the place that its value takes next.
+template <class Element>
+void Rope::store(const float* key, const float* value, Element* cached, int slot) const {
+  Element* place = cached + (cache_.block_tokens + slot) * cache_.head_dim;
+  convert(key, cache_.head_dim, place);
+  store_key(place, cached, slot);
+  convert(value, cache_.head_dim, place);
+}
+
+void Rope::store_quantized(const float* key, const float* value, int8_t* cached, int slot) const {
+  const int size = cache_.head_dim, tokens = cache_.block_tokens;
+  int8_t* place = cached + (tokens + slot) * size;
+  auto* scales = reinterpret_cast<float*>(cached + 2 * tokens * size);
+  scales[slot] = kernels_.quantize_head(key, size, place);
+  store_key(place, cached, slot);
+  scales[tokens + slot] = kernels_.quantize_head(value, size, place);
 }
 
 }  // namespace tierline

@@ -23,6 +23,9 @@ class Rope {
   void rotate(float* head, std::span<const float> norm, float epsilon, int row) const;
   template <class Element>
   void store(const float* key, const float* value, Element* cached, int slot) const;
+  void store_quantized(const float* key, const float* value, int8_t* cached, int slot) const;
+  template <class Element>
+  void store_key(const Element* key, Element* cached, int slot) const;
   void convert(const float* from, int count, uint16_t* to) const {
     kernels_.narrow(from, count, to);
   }

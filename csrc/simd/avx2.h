@@ -56,6 +56,34 @@ inline Vec low_bits_as_exponent(Vec a) {
   return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a.low), 23)),
           _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a.high), 23))};
 }
+inline Vec where_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return {_mm256_blendv_ps(otherwise.low, then.low, _mm256_cmp_ps(a.low, b.low, _CMP_LT_OQ)),
+          _mm256_blendv_ps(otherwise.high, then.high, _mm256_cmp_ps(a.high, b.high, _CMP_LT_OQ))};
+}
+template <int kDistance>
+inline Vec swap_lanes(Vec a) {
+  if (kDistance == 8) return {a.high, a.low};
+  const auto swap = [](__m256 x) {
+    return kDistance == 4 ? _mm256_permute2f128_ps(x, x, 1)
+                          : _mm256_permute_ps(x, kDistance == 2 ? 0x4e : 0xb1);
+  };
+  return {swap(a.low), swap(a.high)};
+}
+
+inline Vec load_i8(const int8_t* from) {
+  const auto widen = [](const int8_t* eight) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(eight));
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+  };
+  return {widen(from), widen(from + 8)};
+}
+inline void store_low_bytes(int8_t* to, Vec a) {
+  const __m256i byte = _mm256_set1_epi32(0xff), order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
+  const __m256i words =
+      _mm256_packus_epi32(_mm256_castps_si256(a.low) & byte, _mm256_castps_si256(a.high) & byte);
+  const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words, words), order);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
+}
 
 }  // namespace
 }  // namespace tierline

@@ -56,6 +56,25 @@ inline Vec zero_where_less(Vec a, Vec b, Vec value) {
 inline Vec low_bits_as_exponent(Vec a) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a.all), 23))};
 }
+inline Vec where_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return {
+      _mm512_mask_mov_ps(otherwise.all, _mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ), then.all)};
+}
+template <int kDistance>
+inline Vec swap_lanes(Vec a) {
+  constexpr int kOrder = kDistance == 8 || kDistance == 2 ? 0x4e : 0xb1;
+  return {kDistance >= 4 ? _mm512_shuffle_f32x4(a.all, a.all, kOrder)
+                         : _mm512_permute_ps(a.all, kOrder)};
+}
+
+inline Vec load_i8(const int8_t* from) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes))};
+}
+inline void store_low_bytes(int8_t* to, Vec a) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm512_cvtepi32_epi8(_mm512_castps_si512(a.all)));
+}
 
 }  // namespace
 }  // namespace tierline

@@ -77,6 +77,32 @@ inline Vec low_bits_as_exponent(Vec a) {
     return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a.part[i]), 23));
   });
 }
+inline Vec where_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return each_part([&](int i) {
+    return vbslq_f32(vcltq_f32(a.part[i], b.part[i]), then.part[i], otherwise.part[i]);
+  });
+}
+template <int kDistance>
+inline Vec swap_lanes(Vec a) {
+  return each_part([&](int i) {
+    if (kDistance >= 4) return a.part[i ^ kDistance / 4];
+    return kDistance == 2 ? vextq_f32(a.part[i], a.part[i], 2) : vrev64q_f32(a.part[i]);
+  });
+}
+
+inline Vec load_i8(const int8_t* from) {
+  const int16x8_t words[] = {vmovl_s8(vld1_s8(from)), vmovl_s8(vld1_s8(from + 8))};
+  return each_part([&](int i) {
+    return vcvtq_f32_s32(i % 2 ? vmovl_high_s16(words[i / 2])
+                               : vmovl_s16(vget_low_s16(words[i / 2])));
+  });
+}
+inline void store_low_bytes(int8_t* to, Vec a) {
+  const auto evens = [&](int i) {
+    return vuzp1q_s8(vreinterpretq_s8_f32(a.part[i]), vreinterpretq_s8_f32(a.part[i + 1]));
+  };
+  vst1q_s8(to, vuzp1q_s8(evens(0), evens(2)));
+}
 
 }  // namespace
 }  // namespace tierline

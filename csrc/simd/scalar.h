@@ -69,6 +69,21 @@ inline Vec zero_where_less(Vec a, Vec b, Vec value) {
 inline Vec low_bits_as_exponent(Vec a) {
   return each_lane([&](int i) { return float_of(bits_of(a.lane[i]) << 23); });
 }
+inline Vec where_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return each_lane([&](int i) { return (a.lane[i] < b.lane[i] ? then : otherwise).lane[i]; });
+}
+template <int kDistance>
+inline Vec swap_lanes(Vec a) {
+  return each_lane([&](int i) { return a.lane[i ^ kDistance]; });
+}
+
+inline Vec load_i8(const int8_t* from) {
+  return each_lane([&](int i) { return from[i]; });
+}
+// The lowest byte of each lane's bits.
+inline void store_low_bytes(int8_t* to, Vec a) {
+  for (int i = 0; i < kLanes; ++i) to[i] = static_cast<int8_t>(bits_of(a.lane[i]));
+}
 
 }  // namespace
 }  // namespace tierline

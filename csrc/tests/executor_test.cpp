@@ -20,7 +20,7 @@ constexpr int kLayers = 2, kExperts = 3, kTokens = kPieceTokens + 23;
 // A dense layer and then one with experts.
 class TinyModel {
  public:
-  TinyModel() {
+  TinyModel(const Kernels& kernels, Dtype dtype) : kernels_(kernels), dtype_(dtype) {
     enum { kResidual, kNormed, kHeads, kAttended, kGated, kRouter, kLogits };
     constexpr int kAll = (kQueryHeads + 2 * kKvHeads) * kHeadDim, kQueries = kQueryHeads * kHeadDim;
     constexpr int kGateUp = 2 * round_up(kInner, kLanes);
@@ -71,15 +71,18 @@ class TinyModel {
   }
 
   Matrix matrix(int outputs, int inputs) {
-    Matrix result{nullptr, Dtype::kBfloat16, outputs, inputs};
+    Matrix result{nullptr, dtype_, outputs, inputs};
     std::vector<float> source = random_floats(random_, outputs * inputs, 0.5f);
     std::vector<std::byte>& packed = matrices_.emplace_back(matrix_bytes(result));
-    pack_rows({reinterpret_cast<std::byte*>(source.data()), Dtype::kFloat32, outputs, inputs},
+    pack_rows(kernels_,
+              {reinterpret_cast<std::byte*>(source.data()), Dtype::kFloat32, outputs, inputs},
               {packed, result.dtype, 0, 1, 0});
     result.data = packed.data();
     return result;
   }
 
+  const Kernels& kernels_;
+  const Dtype dtype_;
   std::mt19937 random_{3};
   std::deque<std::vector<float>> floats_;
   std::deque<std::vector<std::byte>> matrices_;
@@ -87,11 +90,15 @@ class TinyModel {
 
 // An executor whose cache starts out full of NaN, with its blocks in reverse order.
 struct Rig {
-  Rig(const Kernels& kernels, int block_tokens, Limits limits, Dtype dtype = Dtype::kFloat16)
-      : blocks(ceil_div(kTokens, block_tokens)),
-        memory((blocks.size() * block_tokens * kLayers * kKvHeads * 2 * kHeadDim + kLanes) *
-                   element_bytes(dtype),
-               std::byte{0xff}),
+  Rig(const Kernels& kernels, int block_tokens, Limits limits, Dtype dtype = Dtype::kFloat16,
+      Dtype weights = Dtype::kBfloat16)
+      : model(kernels, weights),
+        blocks(ceil_div(kTokens, block_tokens)),
+        memory(
+            blocks.size() *
+                    KvCache{{}, dtype, 0, block_tokens, kLayers, kKvHeads, kHeadDim}.block_bytes() +
+                kLanes * element_bytes(dtype),
+            std::byte{0xff}),
         executor(kernels, model.program,
                  {memory, dtype, static_cast<int>(blocks.size()), block_tokens, kLayers, kKvHeads,
                   kHeadDim},
@@ -132,15 +139,18 @@ struct Rig {
 };
 
 TEST(every_target_gives_the_scalar_bits) {
-  const std::vector<float> expected =
-      Rig(*supported_targets().back(), 32, {1, 512, 48, 512}).run(kTokens);
-  for (const Kernels* kernels : supported_targets()) {
-    CHECK(same_bits(Rig(*kernels, 16, {1, 64, 5, 7}).run(100), expected));
-    CHECK(same_bits(Rig(*kernels, 4, {1, 8, 8, 8}).run(1), expected));
+  uint64_t digest = 0;  // compared between the builds for different processors
+  for (const auto& [cache, weights] : {std::pair(Dtype::kFloat16, Dtype::kBfloat16),
+                                       {Dtype::kInt8, Dtype::kInt8},
+                                       {Dtype::kFloat16, Dtype::kInt4}}) {
+    const std::vector<float> expected =
+        Rig(*supported_targets().back(), 32, {1, 512, 48, 512}, cache, weights).run(kTokens);
+    for (const Kernels* kernels : supported_targets()) {
+      CHECK(same_bits(Rig(*kernels, 16, {1, 64, 5, 7}, cache, weights).run(100), expected));
+      CHECK(same_bits(Rig(*kernels, 4, {1, 8, 8, 8}, cache, weights).run(1), expected));
+    }
+    for (float value : expected) digest = digest * 0x100000001b3 + bits_of(value);
   }
-  // Compared between the builds for different processors.
-  uint64_t digest = 0;
-  for (float value : expected) digest = digest * 0x100000001b3 + bits_of(value);
   std::printf("digest %016llx\n", static_cast<unsigned long long>(digest));
 }
 
@@ -159,6 +169,19 @@ TEST(threads_change_no_bit) {
   CHECK(same_bits(Rig(kernels, 512, {2, 512, 48, 512}).run(kTokens), expected));
   CHECK(same_bits(Rig(kernels, 16, {3, 30, 7, 11}).run(47), expected));
   CHECK(same_bits(Rig(kernels, 2, {7, 16, 16, 16}).run(13), expected));
+}
+
+TEST(threads_and_a_profile_change_no_quantized_bit) {
+  const Kernels& kernels = *supported_targets().front();
+  Rig alone(kernels, 32, {1, 512, 48, 512}, Dtype::kInt8, Dtype::kInt4);
+  Rig team(kernels, 512, {3, 30, 7, 11}, Dtype::kInt8, Dtype::kInt4);
+  team.executor.take_profile();
+  CHECK(same_bits(team.run(47), alone.run(kTokens)));
+  const std::vector<Cost> costs = team.executor.take_profile();
+  const Cost &attention = costs[4], &output = costs[costs.size() - 2];
+  CHECK(attention.work.operations == 2 * kQueryHeads * kHeadDim * kTokens * (kTokens + 1));
+  CHECK(output.work.operations == 2 * kTokens * kVocab * kHidden);
+  CHECK(output.seconds > output.waiting_seconds && output.waiting_seconds > 0);
 }
 
 TEST(bad_steps_are_refused_at_the_boundary) {

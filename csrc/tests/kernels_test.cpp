@@ -61,6 +61,19 @@ TEST(exp_is_accurate_and_the_same_on_every_target) {
   }
 }
 
+TEST(the_first_maximum_is_found_unless_a_value_spoils_it) {
+  for (const Kernels* kernels : supported_targets()) {
+    const auto find = [&](std::initializer_list<std::pair<int, float>> changes, float rest = -1) {
+      std::vector<float> values(53, rest);
+      for (const auto& [index, value] : changes) values[index] = value;
+      return kernels->find_maximum(values.data(), 53);
+    };
+    CHECK(find({}) == 0 && find({{52, 0}}) == 52 && find({{33, 2}, {20, 2}, {36, 2}}) == 20);
+    CHECK(find({{17, -0.0f}, {32, 0}}) == 17 && find({{40, -9}}, -INFINITY) == 40);
+    CHECK(find({{50, NAN}}) == -1 && find({{3, INFINITY}}) == -1 && find({}, -INFINITY) == -1);
+  }
+}
+
 TEST(portable_functions_agree_with_the_c_library) {
   for (double x = 1e-3; x < 2e6; x *= 1.01) {
     const auto [sine, cosine] = sine_cosine(x);
@@ -76,7 +89,7 @@ void check_linear(const Matrix& weight, const Buffer& input, int rows) {
     kernels->linear({weight, nullptr, Epilogue::kStore, 1, input.rows(), nullptr, output.rows(), 0,
                      rows, 0, ceil_div(weight.outputs, kLanes)});
     for (int n = 0; n < weight.outputs; ++n) {
-      unpack_row(weight, n, 1, column.data());
+      unpack_row(*kernels, weight, n, 1, column.data());
       for (int row = 0; row < rows; ++row) {
         float sum = 0;
         for (int k = 0; k < weight.inputs; ++k) sum = std::fma(input.row(row)[k], column[k], sum);
@@ -98,6 +111,7 @@ TEST(each_output_is_one_chain_whatever_the_tile) {
       std::vector<float> source = random_floats(random, outputs * kInputs);
       std::vector<std::byte> packed(matrix_bytes({nullptr, dtype, outputs, kInputs}));
       CHECK(pack_rows(
+          *supported_targets().back(),
           {reinterpret_cast<std::byte*>(source.data()), Dtype::kFloat32, outputs, kInputs},
           {packed, dtype, 0, 1, 0}));
       for (int rows = 1; rows <= kMostRows; ++rows) {
@@ -111,10 +125,11 @@ TEST(packing_reports_what_does_not_fit) {
   float large = 1e6f;
   std::vector<std::byte> packed(2 * kLanes);
   const SourceRows source{reinterpret_cast<std::byte*>(&large), Dtype::kFloat32, 1, 1};
-  CHECK(pack_rows(source, {packed, Dtype::kBfloat16, 0, 1, 0}));
-  CHECK(!pack_rows(source, {packed, Dtype::kFloat16, 0, 1, 0}));
-  CHECK(throws<std::invalid_argument>(
-      [&] { pack_rows(source, {packed, Dtype::kFloat16, kLanes, 1, 0}); }));
+  CHECK(pack_rows(*supported_targets().back(), source, {packed, Dtype::kBfloat16, 0, 1, 0}));
+  CHECK(!pack_rows(*supported_targets().back(), source, {packed, Dtype::kFloat16, 0, 1, 0}));
+  CHECK(throws<std::invalid_argument>([&] {
+    pack_rows(*supported_targets().back(), source, {packed, Dtype::kFloat16, kLanes, 1, 0});
+  }));
 }
 
 }  // namespace

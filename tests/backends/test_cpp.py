@@ -68,9 +68,12 @@ def test_neon_gives_the_bits_of_x86(sanitized):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     )
-    output = run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", binary)
-    assert "target neon" in output
+    emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"
+    output = run(*emulator, "neoverse-n1", binary)
+    assert re.findall(r"^target (\w+)", output, re.MULTILINE) == ["neon_dot", "neon", "scalar"]
     assert digest(output) == digest(run(sanitized, "scalar_bits"))
+    older = run(*emulator, "cortex-a72", binary, "probe")
+    assert re.findall(r"^target (\w+)", older, re.MULTILINE) == ["neon", "scalar"]
 
 
 @on_x86
@@ -79,7 +82,7 @@ def test_the_installed_extension_runs_on_older_processors(tiny, processor, targe
     require("qemu-x86_64")
     script = (
         "import sys, tierline\n"
-        "llm = tierline.LLM(sys.argv[1], load_format='dummy')\n"
+        "llm = tierline.LLM(sys.argv[1], load_format='dummy', quantization='int4')\n"
         "[result] = llm.generate('Hello', tierline.SamplingParams(seed=1, logprobs=2))\n"
         "print(llm.settings.kernel_target, result.outputs)"
     )

@@ -33,13 +33,35 @@ def sizes(layout):
 )
 def test_a_layout_changes_no_bit(make_llm, tmp_path, kind, layout):
     model = write_config(tmp_path / "model", num_hidden_layers=3, **KINDS[kind])
-    rng = random.Random(kind + layout)
+    check_layout(make_llm, tmp_path, model, layout, random.Random(kind + layout))
+
+
+@pytest.mark.parametrize(
+    ("kind", "head_dim", "quantization", "layout"),
+    [
+        ("dense", 16, "int4", "tp2 cp2"),
+        ("dense", 12, "int4", "tp3"),
+        ("dense", 64, "int8", "tp2 pp2"),
+        ("experts", 16, "int4", "tp4 ep2"),
+        ("experts", 12, "int8", "cp2 ep2"),
+    ],
+)
+def test_a_layout_changes_no_quantised_bit(
+    make_llm, tmp_path, kind, head_dim, quantization, layout
+):
+    model = write_config(tmp_path / "model", head_dim=head_dim, hidden_size=70, **KINDS[kind])
+    types = {"quantization": quantization, "kv_cache_dtype": "int8"}
+    check_layout(make_llm, tmp_path, model, layout, random.Random(layout), **types)
+
+
+def check_layout(make_llm, tmp_path, model, layout, rng, **types):
     prompts, params = random_workload(rng)
-    expected = alone(make_llm, model, prompts, params)
+    expected = alone(make_llm, model, prompts, params, **types)
     cache = {"max_tokens": 448, "tokens_per_block": 16, "host_cache_size": "1MiB"}
     llm = make_llm(
         model,
         **sizes(layout),
+        **types,
         num_threads=rng.choice([1, 1, 3]),
         max_num_tokens=rng.choice([33, 2048]),
         moe_config={"max_num_tokens": rng.choice([None, 10])},

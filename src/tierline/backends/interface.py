@@ -75,9 +75,19 @@ class Needs(NamedTuple):
 
 
 def block_bytes(program: Program, tokens: int, dtype: str) -> int:
-    shard = program.shard
-    keys_and_values = 2 * len(shard.layers) * len(shard.kv_heads) * program.spec.head_dim
-    return keys_and_values * tokens * ELEMENT_BYTES[dtype]
+    shard, head_dim = program.shard, program.spec.head_dim
+    head = head_dim + 4 if dtype == "int8" else head_dim * ELEMENT_BYTES[dtype]  # with its scale
+    return 2 * len(shard.layers) * len(shard.kv_heads) * tokens * head
+
+
+class Cost(NamedTuple):
+    """Of one kind of operation, over all layers and steps."""
+
+    name: str
+    seconds: float
+    waiting_seconds: float  # the part of that for which the average thread waited for the others
+    bytes: int  # of weights or cache, read
+    operations: int  # multiplications and additions on those
 
 
 class RankBackend(Protocol):
@@ -102,6 +112,9 @@ class RankBackend(Protocol):
         """Returns when the step's blocks are written. None is a draw that another rank makes."""
 
     def cancel(self) -> None: ...
+
+    def take_profile(self) -> list[Cost]:
+        """The costs since the last call. Nothing is measured before the first."""
 
     def device_peak_bytes(self) -> int: ...
 

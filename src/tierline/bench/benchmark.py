@@ -1,20 +1,22 @@
 """One benchmark from start to end: check, load, warm up, measure, report."""
 
-import json
 import logging
 import random
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tierline.backends.choice import choose_backend
 from tierline.bench import report as reports
 from tierline.bench.cache_state import scratch_tier
 from tierline.bench.dataset import Sample, read_dataset
-from tierline.bench.files import check_outputs, write_whole
+from tierline.bench.files import as_json, check_outputs, write_whole
 from tierline.bench.iterations import IterationLog
 from tierline.bench.load import ClosedLoop, Load
+from tierline.bench.profile import profile_report
 from tierline.bench.report import Run
 from tierline.bench.sampler_options import read_sampling
 from tierline.bench.synthetic import DEFAULT_SEED, Vocabulary, built_in_samples
@@ -46,6 +48,7 @@ class Benchmark:
     concurrency: int = -1
     duration: float | None = None
     streaming: bool = False
+    profile: bool = False
     eos_id: int = -1
     cache_state: str | None = None
     report_json: Path | None = None
@@ -69,7 +72,7 @@ def run_benchmark(benchmark: Benchmark) -> None:
 def _finish(benchmark: Benchmark, run: Run) -> None:
     log = IterationLog(run.runtime) if benchmark.iteration_log else None
     try:
-        _measure(run, log)
+        _measure(run, log, benchmark.profile)
         run.runtime.close()
     except KeyboardInterrupt:
         run.partial = True
@@ -95,6 +98,11 @@ def _start(benchmark: Benchmark) -> Run:
     check_world(settings)
     if b.duration and b.concurrency <= 0:
         raise InputError("--duration needs --concurrency, or else every request starts at once")
+    if b.profile and choose_backend(settings.backend) != "native":
+        raise InputError(
+            "--profile times the native backend's operations; add --backend native, or profile"
+            " the pytorch backend with Nsight Systems"
+        )
     check_outputs(
         {
             "--report_json": b.report_json,
@@ -149,7 +157,7 @@ def _samples(benchmark: Benchmark, model: Model) -> list[Sample]:
     return samples
 
 
-def _measure(run: Run, log: IterationLog | None) -> None:
+def _measure(run: Run, log: IterationLog | None, profile: bool) -> None:
     runtime, runnable = run.runtime, []
     for index, sample in enumerate(run.samples):
         if reason := runtime.refusal(len(sample.tokens), sample.output_tokens):
@@ -178,16 +186,22 @@ def _measure(run: Run, log: IterationLog | None) -> None:
     loop = ClosedLoop(runtime, runnable, run.load)
     loop.measurements, loop.failures = run.measurements, run.failures
     with progress_bar("Benchmarking", len(run.samples)) as show:
+        if profile:
+            runtime.thread.call(runtime.ranks.take_profiles)
+        started = time.perf_counter()
         loop.run(show)
+        seconds = time.perf_counter() - started
+    if profile and not runtime.thread.failure:
+        run.profile = profile_report(runtime.thread.call(runtime.ranks.take_profiles), seconds)
 
 
 def _publish(benchmark: Benchmark, run: Run, log: IterationLog | None) -> None:
     """Files come first, and one that cannot be written does not cost the others."""
     report = reports.build_report(run)
     contents = (
-        (benchmark.report_json, lambda: _as_json(report)),
-        (benchmark.output_json, lambda: _as_json(reports.build_outputs(run))),
-        (benchmark.request_json, lambda: _as_json(reports.build_requests(run))),
+        (benchmark.report_json, lambda: as_json(report)),
+        (benchmark.output_json, lambda: as_json(reports.build_outputs(run))),
+        (benchmark.request_json, lambda: as_json(reports.build_requests(run))),
         (benchmark.iteration_log, lambda: log.lines() if log else ()),
     )
     problems = []
@@ -200,10 +214,6 @@ def _publish(benchmark: Benchmark, run: Run, log: IterationLog | None) -> None:
     print(format_report(report), flush=True)
     if problems:
         raise TierlineError("; ".join(problems))
-
-
-def _as_json(value: object) -> list[str]:
-    return [json.dumps(value, indent=4), "\n"]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Writes result files whole or not at all."""
 
+import json
 import os
 import secrets
 import shutil
@@ -48,6 +49,10 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Mapping[str, Path 
         other = taken.setdefault(os.path.realpath(path), flag)
         if other != flag and not _is_stream(path):
             raise InputError(f"{flag} and {other} both name {path}; give each a file of its own")
+
+
+def as_json(value: object) -> list[str]:
+    return [json.dumps(value, indent=4), "\n"]
 
 
 def write_whole(path: Path, pieces: Iterable[str]) -> None:

@@ -52,6 +52,7 @@ class Run:
     failures: dict[int, str] = field(default_factory=dict)
     partial: bool = False
     scratch_tier: bool = False
+    profile: list[dict[str, Any]] | None = None
 
 
 def dataset_details(samples: Sequence[Sample], path: Path | None) -> dict[str, Any]:
@@ -162,7 +163,7 @@ def build_report(run: Run) -> dict[str, Any]:
             "backend": "Pytorch" if settings.backend == "pytorch" else settings.backend,
             "dtype": runtime.dtype,
             "kv_cache_dtype": runtime.needs[0].cache_dtype,
-            "quantization": None,
+            "quantization": settings.quantization,
         },
         "machine": _machine(runtime.needs[0].gpu),
         "startup_metrics": {"load_time_s": runtime.load_seconds},
@@ -204,6 +205,7 @@ def build_report(run: Run) -> dict[str, Any]:
             "gpu_peak_bytes": max(r["gpu_peak_bytes"] for r in ranks) if runtime.on_gpu else None,
         },
         "ranks": ranks,
+        **({"profile": run.profile} if run.profile else {}),
         "benchmark": {
             "command": run.command,
             "concurrency": run.load.concurrency,

@@ -180,6 +180,15 @@ def _ranks(ranks: list[Values]) -> list[str]:
     return _section("RANKS", lines) if len(ranks) > 1 else []
 
 
+def _profile(profile: Values, several: bool) -> list[str]:
+    lines = [f"{'Operation':<23}{'Share':>9}{'Waiting':>9}{'GB/s':>9}{'GFLOP/s':>9}"]
+    for row in profile["operations"]:
+        shares = (f"{row[key]:>9.1%}" for key in ("share", "waiting_share"))
+        rates = (f"{row[key]:>9.1f}" for key in ("gb_per_s", "gflop_per_s") if row[key])
+        lines.append("".join((f"{row['name']:<23}", *shares, *rates)))
+    return _section(f"PROFILE OF RANK {profile['rank']}" if several else "PROFILE", lines)
+
+
 def _notes(report: Values) -> list[str]:
     lines = [
         f"Default differs: {name} is {json.dumps(pair['tierline'])}"
@@ -210,6 +219,32 @@ def format_report(report: Values) -> str:
         *_dataset(report["dataset"]),
         *_kv_cache(report),
         *_ranks(report["ranks"]),
-        *_notes(report),
     ]
-    return printable("\n".join(lines))
+    for profile in report.get("profile", ()):
+        lines += _profile(profile, several=len(report["ranks"]) > 1)
+    return printable("\n".join(lines + _notes(report)))
+
+
+def format_accuracy(report: Values) -> str:
+    text, accuracy = report["text"], report["accuracy"]
+    chosen, reference = report["chosen"], report["reference"]
+    rows = {
+        "Model": report["model"],
+        "Text": text["path"],
+        "Scored Tokens": f"{text['scored_tokens']}, in {text['windows']} x {text['window']}",
+        "Mean KL Divergence": "{mean_kl_divergence:.6f} +/- {kl_standard_error:.6f}".format(
+            **accuracy
+        ),
+        "P99 KL Divergence": f"{accuracy['p99_kl_divergence']:.6f}",
+        "Top-Token Agreement": f"{accuracy['top_token_agreement']:.2%}",
+    }
+    columns = {
+        "": ("Chosen", "Reference"),
+        "Perplexity": [side["perplexity"] for side in (chosen, reference)],
+        "Weights": [side["quantization"] or side["dtype"] for side in (chosen, reference)],
+        "Weight Bytes": [format_size(side["weight_bytes"]) for side in (chosen, reference)],
+        "KV Cache Dtype": [side["kv_cache_dtype"] for side in (chosen, reference)],
+        "KV Bytes a Token": [side["kv_bytes_per_token"] for side in (chosen, reference)],
+    }
+    table = (f"{name:<21}{_format(a):<16}{_format(b)}" for name, (a, b) in columns.items())
+    return printable("\n".join(_section("ACCURACY", [*_rows(rows), "", *table])))

@@ -1,10 +1,12 @@
 """`tierline bench`, with trtllm-bench's flags."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from tierline.bench.accuracy import DEFAULT_WINDOW, SHORTEST_WINDOW, Accuracy, run_accuracy
 from tierline.bench.benchmark import Benchmark, run_benchmark
 from tierline.cli.options import (
     FILE,
@@ -18,9 +20,11 @@ from tierline.cli.options import (
 from tierline.cli.prepare_dataset import prepare_dataset
 from tierline.cli.target import Target
 from tierline.config.foreign import NO_HOOKS, NO_IMAGES, NO_SPECULATION
-from tierline.config.resolve import from_mapping
+from tierline.config.resolve import Assignment, from_mapping
 from tierline.errors import InputError
 from tierline.logs import LEVELS, show_logs
+
+logger = logging.getLogger(__name__)
 
 _REFUSED_FLAGS = {
     "engine_dir": "TensorRT engines are not read (give --model a Hugging Face checkpoint)",
@@ -45,7 +49,7 @@ _FLAGS_NOT_APPLIED = {
 @click.option("--log_level", type=click.Choice(list(LEVELS), case_sensitive=False))
 @click.pass_context
 def bench(context: click.Context, /, log_level: str | None, **target: Any) -> None:
-    """Measure a model's throughput or latency."""
+    """Measure a model's throughput, latency or accuracy."""
     show_logs(log_level)
     context.obj = Target(**target)
 
@@ -78,11 +82,19 @@ def _run_options(concurrency: int) -> Callable[[F], F]:
         click.option("--output_json", type=FILE, help="Write each request's text here."),
         click.option("--request_json", type=FILE, help="Write each request's times here."),
         click.option("--iteration_log", type=FILE, help="Write a JSON line for each step here."),
+        click.option("--profile", is_flag=True, help="Show where the time goes, by operation."),
         setting_options,
         click.option("--no_skip_tokenizer_init", is_flag=True, hidden=True),
         *(click.option(f"--{name}", hidden=True) for name in _REFUSED_FLAGS | _FLAGS_NOT_APPLIED),
     ]
     return with_options(options)
+
+
+def _model_flags(target: Target) -> list[Assignment]:
+    flag = "--model_path" if target.model_path else "--model"
+    return from_flags(
+        [(flag, "model", target.checkpoint()), ("--revision", "revision", target.revision)]
+    )
 
 
 def _run(command: str, target: Target, options: dict[str, Any], **defaults: Any) -> None:
@@ -95,13 +107,9 @@ def _run(command: str, target: Target, options: dict[str, Any], **defaults: Any)
         if options.pop(name) is not None
     }
     skip_tokenizer = False if options.pop("no_skip_tokenizer_init") else None
-    flags = [
-        ("--model_path" if target.model_path else "--model", "model", target.checkpoint()),
-        ("--revision", "revision", target.revision),
-        ("--no_skip_tokenizer_init", "skip_tokenizer_init", skip_tokenizer),
-    ]
+    flags = from_flags([("--no_skip_tokenizer_init", "skip_tokenizer_init", skip_tokenizer)])
     config, config_file = take_configuration(
-        options, from_flags(flags), from_mapping(defaults, f"default for {command}")
+        options, _model_flags(target) + flags, from_mapping(defaults, f"default for {command}")
     )
     not_applied |= target.make_workspace()
     names = str(target.model or target.model_path), target.model_path
@@ -125,3 +133,25 @@ def throughput(target: Target, /, **options: Any) -> None:
 def latency(target: Target, /, **options: Any) -> None:
     """Stream one request at a time."""
     _run("latency", target, {**options, "streaming": True}, max_batch_size=1)
+
+
+@bench.command()
+@click.option("--text", type=FILE, required=True, help="A plain text file to score.")
+@click.option(
+    "--window",
+    type=click.IntRange(min=SHORTEST_WINDOW),
+    help=f"Tokens at a time, of which the second half is scored. Defaults to {DEFAULT_WINDOW}.",
+)
+@click.option(
+    "--num_windows", type=click.IntRange(min=0), default=0, help="The first N; 0 for all."
+)
+@click.option("--report_json", type=FILE, help="Write the report here.")
+@setting_options
+@click.pass_obj
+def accuracy(target: Target, /, **options: Any) -> None:
+    """Compare the chosen settings with the unquantised model."""
+    config, config_file = take_configuration(options, _model_flags(target))
+    for name, reason in target.make_workspace().items():
+        logger.warning("%s is not applied: %s", name, reason)
+    name = str(target.model or target.model_path)
+    run_accuracy(Accuracy(config, name, config_file=config_file, **options))

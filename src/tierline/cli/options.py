@@ -26,6 +26,7 @@ FILE = click.Path(path_type=Path, readable=False)
 SETTING_FLAGS = {
     "--backend": "backend",
     "--dtype": "dtype",
+    "--quantization": "quantization",
     "--load_format": "load_format",
     "--num_threads": "num_threads",
     "--max_batch_size": "max_batch_size",

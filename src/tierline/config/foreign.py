@@ -23,7 +23,6 @@ NO_BEAMS = "beam search is not supported (n draws several samples)"
 NO_IMAGES = "images, video and encoder models are not supported"
 NO_RAY = "Ray and RPC orchestration are not supported"
 NO_HOOKS = "custom code in the engine is not supported"
-NO_QUANTIZATION = "quantisation is not supported (dtype chooses 16 or 32 bits)"
 NO_EXPORT = "exporting metrics, traces and events is not supported"
 NO_SHARING = "moving weights or cache between processes is not supported"
 
@@ -141,8 +140,9 @@ class ForeignFields(Block):
     custom_tokenizer: Any = refused(NO_HOOKS)
     checkpoint_format: str | None = refused("only Hugging Face checkpoints are read", "HF")
     checkpoint_loader: Any = refused(NO_HOOKS)
-    quantization: Any = refused(NO_QUANTIZATION)
-    force_dynamic_quantization: bool = refused(NO_QUANTIZATION, False)
+    force_dynamic_quantization: bool = refused(
+        "it is for FP8 checkpoints (see quantization)", False
+    )
     max_beam_width: int = refused(NO_BEAMS, 1)
     cp_config: CpConfig | None = Field(default_factory=CpConfig)
     moe_cluster_parallel_size: int | None = refused(NO_CLUSTERS, 1, -1)

@@ -161,6 +161,8 @@ class Configuration:
         for name in () if has_experts else _EXPERT_SIZES:
             if (self.value(name) or 1) > 1:
                 reasons[name] = "the model has no experts"
+        if self.settings.quantization and self.settings.dtype != "auto":
+            reasons["dtype"] = "quantization decides how the weights are stored"
         cache = self.settings.kv_cache_config
         if cache.disk_cache_path and not cache.disk_cache_size:
             reasons[DISK_PATH] = f"{DISK_BYTES} is 0"

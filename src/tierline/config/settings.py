@@ -80,10 +80,10 @@ class KvCacheConfig(ForeignKvCacheFields):
     )
     tokens_per_block: int = setting(32, "Tokens in a block: a power of two.", ge=2, le=4096)
     enable_block_reuse: bool = setting(True, "Reuse the blocks of a prefix seen before.")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "int8"] = setting(
         "auto",
         "How keys and values are stored. auto is float16 on the native backend, which has no"
-        " bfloat16, and the weights' type on PyTorch.",
+        " bfloat16, and the weights' type on PyTorch, which has no int8.",
     )
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
@@ -146,6 +146,9 @@ class Settings(ForeignFields):
         "auto",
         "How weights are stored, and on PyTorch activations too. auto keeps the checkpoint's type.",
     )
+    quantization: Literal["int8", "int4"] | None = setting(
+        None, "int8 or int4 quantises the weights as they load, on the native backend."
+    )
     generation_config: Literal["trtllm", "vllm", "auto"] = setting(
         "trtllm",
         "auto takes sampling defaults from generation_config.json; the others take only its end"
@@ -166,9 +169,9 @@ class Settings(ForeignFields):
         gt=0,
         le=1024,
     )
-    kernel_target: Literal["auto", "avx512", "avx2", "neon", "scalar"] = setting(
-        "auto", "The instruction set. auto takes the fastest; all give the same results."
-    )
+    kernel_target: Literal[
+        "auto", "avx512_vnni", "avx512", "avx2", "neon_dot", "neon", "scalar"
+    ] = setting("auto", "The instruction set. auto takes the fastest; all give the same results.")
 
     tensor_parallel_size: int = setting(
         1, "Ranks that split each layer's weights.", gt=0, le=_MAX_RANKS
@@ -214,6 +217,11 @@ class Settings(ForeignFields):
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
     _accept_paths = field_validator("model", "tokenizer", "download_dir", mode="before")(_path_text)
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _name_quantization(cls, value: Any) -> Any:
+        return None if (name := str(value).lower()) == "none" else name
 
     @field_validator("moe_expert_parallel_size", "moe_tensor_parallel_size", mode="before")
     @classmethod

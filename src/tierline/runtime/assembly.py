@@ -33,6 +33,15 @@ logger = logging.getLogger(__name__)
 
 _CACHE_DTYPE = "kv_cache_config.dtype"
 _MACHINE_DEFAULT = "default for this machine"
+_USE_NATIVE = "remove the setting, or run on the CPU with --backend native"
+# By backend: a setting, the values that it cannot have there, and what to do.
+_LACKING: dict[str, list[tuple[str, tuple[str, ...], str]]] = {
+    "native": [(_CACHE_DTYPE, ("bfloat16",), "use float16, which is as small and more precise")],
+    "pytorch": [
+        ("quantization", ("int8", "int4"), _USE_NATIVE),
+        (_CACHE_DTYPE, ("int8",), _USE_NATIVE),
+    ],
+}
 
 
 def _policy(settings: Settings) -> Policy:
@@ -62,11 +71,12 @@ def _with_found(config: Configuration, **found: object) -> Configuration:
 
 def _with_backend(config: Configuration) -> Configuration:
     config = _with_found(config, backend=choose_backend(config.settings.backend))
-    if config.settings.backend == "native" and config.value(_CACHE_DTYPE) == "bfloat16":
-        raise InputError(
-            f"{config.origin(_CACHE_DTYPE)}: {_CACHE_DTYPE} cannot be bfloat16 on the native"
-            " backend; use float16, which is as small and more precise"
-        )
+    backend = config.settings.backend
+    for name, values, cure in _LACKING[backend]:
+        if (value := config.value(name)) in values:
+            raise InputError(
+                f"{config.origin(name)}: {name} cannot be {value} on the {backend} backend; {cure}"
+            )
     return config
 
 
@@ -116,7 +126,8 @@ class Runtime:
         self.load_seconds = time.perf_counter() - started
         logger.info(
             "Loaded %s in %.2f s: %s weights, %s kernels, %s%s",
-            *(settings.model, self.load_seconds, self.dtype, self.needs[0].kernels),
+            *(settings.model, self.load_seconds, settings.quantization or self.dtype),
+            self.needs[0].kernels,
             gpu.name if (gpu := self.needs[0].gpu) else f"num_threads {self.placements[0].threads}",
             f", {self.layout.size} ranks" if self.layout.size > 1 else "",
         )

@@ -1,5 +1,6 @@
 """Hashes every byte of the weights as it passes from a source to the backend."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -19,29 +20,29 @@ class HashingSource:
     def __init__(self, source: WeightSource) -> None:
         self._source = source
         self._hashers: dict[str, blake3] = {}
-        self._hashing: Future[blake3] | None = None
-        self._helper = ThreadPoolExecutor(1, "tierline-hash")
+        self._hashing: dict[int, Future[blake3]] = {}  # by the thread that reads
+        self._helpers = ThreadPoolExecutor(thread_name_prefix="tierline-hash")
 
     def dtype_of(self, part: Slice) -> str:
         return self._source.dtype_of(part)
 
     def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
-        hasher, dtype = blake3(), ""
+        hasher, dtype, reader = blake3(), "", threading.get_ident()
         for chunk, dtype in self._source.read(part):
             if part.rows * part.columns < _HANDOVER_VALUES:
                 hasher.update(chunk.data)
             else:
                 # A chunk is hashed while it is packed and while the next is read.
-                if self._hashing:
-                    self._hashing.result()
-                self._hashing = self._helper.submit(hasher.update, chunk.data)
+                if earlier := self._hashing.get(reader):
+                    earlier.result()
+                self._hashing[reader] = self._helpers.submit(hasher.update, chunk.data)
             yield chunk, dtype
         self._hashers[f"{part.name} {part.first_row} {part.rows} {part.columns} {dtype}\n"] = hasher
 
     def digest(self) -> bytes:
         """Of all that was read, in whatever order and from whatever files. Ends the reading."""
-        if self._hashing:
-            self._hashing.result()
-        self._helper.shutdown()
+        for last in self._hashing.values():
+            last.result()
+        self._helpers.shutdown()
         parts = (label.encode() + self._hashers[label].digest() for label in sorted(self._hashers))
         return blake3(b"".join(parts)).digest()

@@ -20,7 +20,7 @@ class WeightSource(Protocol):
     def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
         """The slice's bytes with their type, a few whole rows at a time.
 
-        A chunk is valid until the one after the next is asked for.
+        A chunk is valid until the one after the next is asked for. Several threads may read.
         """
 
 
@@ -31,5 +31,10 @@ def chunk_rows(part: Slice, row_bytes: int) -> list[int]:
 
 
 def not_finite(part: Slice, stored: str, kept: str) -> InputError:
+    if kept not in ELEMENT_BYTES:
+        return InputError(
+            f"{part.name} holds a NaN, an infinity or a value too large for {kept}; the checkpoint"
+            " is probably damaged"
+        )
     cure = "set dtype to auto" if kept == "float16" != stored else "the checkpoint is damaged"
     return InputError(f"{part.name} holds a NaN or an infinity in {kept}; {cure}")

@@ -102,7 +102,9 @@ def test_settings_of_the_other_device_get_a_notice(make_torch_llm):
             {"max_seq_len": 1000, "kv_cache_config.max_gpu_total_bytes": BLOCK},
             "raise kv_cache_config.max_gpu_total_bytes",
         ),
-        ({"quantization": "awq"}, "'awq': quantisation is not supported"),
+        ({"quantization": "awq"}, "'awq': it should be 'int8' or 'int4'"),
+        ({"quantization": "int4"}, "quantization cannot be int4 on the pytorch backend"),
+        ({"kv_cache_dtype": "int8"}, "dtype cannot be int8 on the pytorch backend"),
         ({"kv_cache_dtype": "fp8"}, "cannot be 'fp8'"),
         (
             {"model_kwargs": {"quantization_config": {"quant_method": "fp8"}}},

@@ -19,6 +19,8 @@ class Dtype(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
+    int8 = 3
+    int4 = 4
 
 class Epilogue(enum.Enum):
     STORE = 0
@@ -27,7 +29,9 @@ class Epilogue(enum.Enum):
 
 def supported_targets() -> list[str]: ...
 def matches_scalar(target: str, /) -> bool: ...
+def matrix_bytes(dtype: Dtype, outputs: int, inputs: int, /) -> int: ...
 def pack_rows(
+    target: str,
     source: _Bytes,
     source_dtype: Dtype,
     inputs: int,
@@ -175,4 +179,5 @@ class Executor:
         adjustments: _Bytes,
         logits: _Floats = None,
     ) -> list[tuple[int, list[tuple[int, float, int]]] | None]: ...
+    def take_profile(self) -> list[tuple[float, float, int, int]]: ...
     def cancel(self) -> None: ...

@@ -7,11 +7,21 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline.backends.interface import ADJUSTMENT, Draw, Needs, Outcome, StepCancelled, block_bytes
+from tierline.backends.interface import (
+    ADJUSTMENT,
+    Cost,
+    Draw,
+    Needs,
+    Outcome,
+    StepCancelled,
+    block_bytes,
+)
 from tierline.backends.memory import reserve
 from tierline.backends.native import _kernels
 from tierline.backends.native.binding import bind_program
 from tierline.backends.native.packing import PackedWeights, WeightLayout
+from tierline.backends.native.profile import costs_by_kind
+from tierline.backends.native.quantization import with_values_apart
 from tierline.backends.native.targets import choose_target
 from tierline.cluster.mesh import Mesh
 from tierline.config.settings import Settings
@@ -53,6 +63,8 @@ def _scratch_bytes(program: ops.Program, settings: Settings) -> int:
     if mixture := spec.mixture:
         slots = _expert_rows(settings) * mixture.experts_per_token
         floats += slots * (mixture.inner_size + spec.hidden_size)
+    if settings.quantization:
+        floats += floats // 4
     return 4 * floats * (3 if program.shard.parts > 1 else 1)  # what is exchanged is staged twice
 
 
@@ -65,10 +77,11 @@ class NativeBackend:
         layout: Layout,
         mesh: Mesh | None,
     ) -> None:
-        self.program = program = shard(whole, layout, mesh.rank if mesh else 0)
+        program = shard(whole, layout, mesh.rank if mesh else 0)
+        self.program = with_values_apart(program) if settings.quantization == "int4" else program
         self._settings, self._mesh = settings, mesh
         self.executor: _kernels.Executor | None = None
-        self._places = WeightLayout(program, source, settings.dtype)
+        self._places = WeightLayout(self.program, source, settings.dtype, settings.quantization)
         cache = settings.kv_cache_config
         cache_dtype = "float16" if cache.dtype == "auto" else cache.dtype
         self.numerics = f"native {NUMERICS_VERSION}"
@@ -83,7 +96,8 @@ class NativeBackend:
         )
 
     def load(self, threads: int) -> None:
-        self._threads, self._weights = threads, PackedWeights(self._places)
+        self._threads = threads
+        self._weights = PackedWeights(self._places, self.needs.kernels, threads)
 
     def warm_up(self) -> int:
         return 0
@@ -137,6 +151,10 @@ class NativeBackend:
     def cancel(self) -> None:
         if self.executor:
             self.executor.cancel()
+
+    def take_profile(self) -> list[Cost]:
+        assert self.executor is not None
+        return costs_by_kind(self.program, self.executor.take_profile())
 
     def device_peak_bytes(self) -> int:
         return 0

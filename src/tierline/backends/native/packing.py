@@ -1,6 +1,7 @@
 """Loads a Program's weights into the panels that the kernels read."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,12 @@ from numpy.typing import NDArray
 
 from tierline.backends.memory import reserve
 from tierline.backends.native import _kernels
+from tierline.backends.native.quantization import quantized_dtypes
 from tierline.model.program import Program, Weight
 from tierline.weights.source import ELEMENT_BYTES, WeightSource, not_finite
 
 _CACHE_LINE = 64
+_MOST_LOADERS = 16  # each holds two chunks, and more would only wait for memory or the disk
 
 
 def _round_up(count: int, unit: int) -> int:
@@ -27,25 +30,31 @@ class _Place:
 
     @property
     def size(self) -> int:
-        return _round_up(self.outputs, _kernels.LANES) * self.inputs * ELEMENT_BYTES[self.dtype]
+        return _kernels.matrix_bytes(_kernels.Dtype[self.dtype], self.outputs, self.inputs)
 
 
 class WeightLayout:
     """Where each weight goes in one region of memory. Known before anything is loaded."""
 
-    def __init__(self, program: Program, source: WeightSource, dtype: str) -> None:
+    def __init__(
+        self, program: Program, source: WeightSource, dtype: str, quantization: str | None
+    ) -> None:
         self.source = source
         self.places: dict[Weight, _Place] = {}
         self.size = 0
         bytes_by_dtype: Counter[str] = Counter()
+        quantized = quantized_dtypes(program, quantization) if quantization else {}
         for weight in program.weights():
             unit = _kernels.LANES if weight.gated else 1
             outputs = sum(_round_up(part.rows, unit) for part in weight.parts)
-            place = _Place(self._dtype(weight, dtype), outputs, weight.parts[0].columns, self.size)
+            whole = self._dtype(weight, "auto" if quantization else dtype)
+            place = _Place(
+                quantized.get(weight, whole), outputs, weight.parts[0].columns, self.size
+            )
             self.places[weight] = place
             self.size += _round_up(place.size, _CACHE_LINE)
-            bytes_by_dtype[place.dtype] += place.size
-        self.dtype = bytes_by_dtype.most_common(1)[0][0]
+            bytes_by_dtype[whole] += place.size
+        self.dtype = bytes_by_dtype.most_common(1)[0][0]  # before any quantisation
 
     def _dtype(self, weight: Weight, chosen: str) -> str:
         if weight.is_vector:
@@ -57,11 +66,11 @@ class WeightLayout:
 
 
 class PackedWeights:
-    def __init__(self, layout: WeightLayout) -> None:
-        self._layout = layout
+    def __init__(self, layout: WeightLayout, target: str, threads: int) -> None:
+        self._layout, self._target = layout, target
         self._memory = reserve(layout.size, "the weights")
-        for weight in layout.places:
-            self._load(weight)
+        with ThreadPoolExecutor(min(threads, _MOST_LOADERS), "tierline-load") as loaders:
+            list(loaders.map(self._load, layout.places))
 
     def matrix(self, weight: Weight) -> _kernels.Matrix:
         place = self._layout.places[weight]
@@ -87,6 +96,7 @@ class PackedWeights:
                 output = 0
             for chunk, dtype in self._layout.source.read(part):
                 finite = _kernels.pack_rows(
+                    self._target,
                     chunk,
                     _kernels.Dtype[dtype],
                     place.inputs,

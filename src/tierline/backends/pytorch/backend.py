@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tierline.backends.interface import Draw, Needs, Outcome, block_bytes
+from tierline.backends.interface import Cost, Draw, Needs, Outcome, block_bytes
 from tierline.backends.pytorch import exhaustion
 from tierline.backends.pytorch.batch import Packer
 from tierline.backends.pytorch.device import Cpu, Device
@@ -117,6 +117,9 @@ class TorchBackend:
     def cancel(self) -> None:
         if self._executor:
             self._executor.cancelled = True
+
+    def take_profile(self) -> list[Cost]:
+        raise InputError("the pytorch backend has no profile of its own")
 
     def device_peak_bytes(self) -> int:
         return self._device.peak_bytes()

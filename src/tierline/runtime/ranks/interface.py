@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tierline.backends.interface import Backend
+from tierline.backends.interface import Backend, Cost
 from tierline.cluster.placement import Placement
 from tierline.core.transfers import Transfer
 from tierline.runtime.ranks.messages import Begin, Status, Survey
@@ -26,6 +26,9 @@ class Ranks(Backend, Protocol):
 
     def move(self, transfers: Sequence[Transfer], loaded: Callable[[int, int], None]) -> None:
         """`loaded` gets a request's id and its count of good blocks, on another thread."""
+
+    def take_profiles(self) -> list[list[Cost]]:
+        """The costs since the last call. No step may be running."""
 
     def statuses(self) -> list[Status]:
         """Final once the ranks are closed, and until then perhaps a moment old."""

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline.backends.interface import Draw, Outcome, Pending
+from tierline.backends.interface import Cost, Draw, Outcome, Pending
 from tierline.cluster.placement import Placement
 from tierline.core.plan import Plan
 from tierline.core.transfers import Transfer
@@ -45,6 +45,9 @@ class LocalRank:
 
     def move(self, transfers: Sequence[Transfer], loaded: Callable[[int, int], None]) -> None:
         self.rank.move(transfers, loaded)
+
+    def take_profiles(self) -> list[list[Cost]]:
+        return [self.rank.backend.take_profile()]
 
     def statuses(self) -> list[Status]:
         return [self.rank.status(*self._peaks)]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from tierline.backends.interface import ADJUSTMENT, Draw, Needs, Outcome
+from tierline.backends.interface import ADJUSTMENT, Cost, Draw, Needs, Outcome
 from tierline.cluster.placement import Placement
 from tierline.core.plan import Plan
 from tierline.core.transfers import Exchange, Load, Save, Transfer
@@ -116,6 +116,14 @@ class Arrived(_Message):
     blocks: int
 
 
+class Profile(_Message):
+    """Answer with the Costs since the last Profile."""
+
+
+class Costs(_Message):
+    costs: list[Cost]
+
+
 class Close(_Message):
     """Flush the disk tier, and answer with Done."""
 
@@ -148,10 +156,10 @@ class Refusal(_Message):
     reason: str
 
 
-Order: TypeAlias = Open | Compare | Prepare | WarmUp | Begin | Step | Move | Close
+Order: TypeAlias = Open | Compare | Prepare | WarmUp | Begin | Step | Move | Profile | Close
 Reply: TypeAlias = (
-    Survey | Digests | Prepared | Warmed | Drawn | Arrived | Status | Done | Notice | Refusal
-)
+    Survey | Digests | Prepared | Warmed | Drawn | Arrived | Costs | Status | Done
+) | (Notice | Refusal)
 
 
 def _adjustments(kind: type, raw: bytes) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline.backends.interface import Draw, Outcome, Pending, StepCancelled
+from tierline.backends.interface import Cost, Draw, Outcome, Pending, StepCancelled
 from tierline.cluster.placement import Placement
 from tierline.config.resolve import Configuration
 from tierline.core.plan import Plan
@@ -92,6 +92,9 @@ class RemoteRanks:
             self._recent.popitem(last=False)
         self._connection.on_arrived = partial(self._hear_load, loaded)
         self._connection.send(messages.Move.of(transfers))
+
+    def take_profiles(self) -> list[list[Cost]]:
+        return [reply.costs for reply in self._connection.ask(messages.Profile(), messages.Costs)]
 
     def statuses(self) -> list[Status]:
         return list(self._connection.statuses)

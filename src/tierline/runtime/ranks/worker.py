@@ -92,6 +92,8 @@ class _Session(logging.Handler):
             case messages.Begin():
                 rank.begin(order)
                 self._report_done(rank)
+            case messages.Profile():
+                self._reply(messages.Costs(rank.backend.take_profile()))
             case messages.Close():
                 self._let_go(order.hurry)
                 self._report_done(rank)

@@ -6,9 +6,10 @@
 
 namespace tierline {
 
-extern const Kernels TIERLINE_TABLE;
-const Kernels TIERLINE_TABLE = {
-    TIERLINE_TARGET_NAME, linear, attend, fold, rms_norm, narrow, maximum, exponentiate,
+extern const FloatKernels TIERLINE_TABLE;
+const FloatKernels TIERLINE_TABLE = {
+    linear,     attend, fold,    rms_norm,     turn_pairs,   scale_row,
+    add_scaled, narrow, maximum, find_maximum, exponentiate,
 };
 
 }  // namespace tierline

@@ -1,0 +1,172 @@
+// Turns inputs, weights and cached heads into small integers. A row's result depends on it alone.
+#pragma once
+
+#include "kernels/vector_math.h"
+
+namespace tierline {
+namespace {
+
+constexpr int kRunVectors = kRun / kLanes;
+// In place of a largest magnitude of 0, which would be divided by.
+constexpr float kTiny = 0x1p-100f;
+
+inline Vec magnitude(Vec a) { return max(splat(0) - a, a); }
+inline Vec rounded(Vec a) { return a + splat(kRounder) - splat(kRounder); }
+
+// The Hadamard transform from one vector to another, lane by lane.
+template <int kCount>
+inline void mix_vectors(Vec* vectors) {
+  for (int distance = 1; distance < kCount; distance *= 2) {
+    for (int first = 0; first < kCount; first += 2 * distance) {
+      for (int i = first; i < first + distance; ++i) {
+        const Vec a = vectors[i], b = vectors[i + distance];
+        vectors[i] = a + b;
+        vectors[i + distance] = a - b;
+      }
+    }
+  }
+}
+
+// The same within a vector.
+template <int kDistance = 1>
+inline Vec mix_lanes(Vec a) {
+  float signs[kLanes];
+  for (int i = 0; i < kLanes; ++i) signs[i] = i & kDistance ? -1 : 1;
+  a = fma(a, load(signs), swap_lanes<kDistance>(a));
+  if constexpr (2 * kDistance < kLanes) return mix_lanes<2 * kDistance>(a);
+  return a;
+}
+
+// The transform of the first `count` floats, padded with zeros. It is 8 times as long as they are.
+inline void load_mixed(const float* from, int count, Vec* run) {
+  for (int i = 0; i < kRunVectors; ++i) {
+    const int left = count - i * kLanes;
+    run[i] = left > 0 ? mix_lanes(load_up_to(from + i * kLanes, left, 0)) : splat(0);
+  }
+  mix_vectors<kRunVectors>(run);
+}
+
+void rotate(float* row, int count) {
+  for (; count >= kRun; count -= kRun, row += kRun) {
+    Vec run[kRunVectors];
+    load_mixed(row, kRun, run);
+    for (int i = 0; i < kRunVectors; ++i) store(row + i * kLanes, run[i] * splat(0.125f));
+  }
+}
+
+template <Dtype kDtype>
+void quantize_input_for(int count, const float* input, float* output) {
+  constexpr int kGroupVectors = group_size(kDtype) / kLanes;
+  auto* bytes = reinterpret_cast<int8_t*>(output);
+  float* group = output + round_up(count, kRun) / 4;
+  for (int first = 0; first < count; first += kRun) {
+    Vec run[kRunVectors], largest = splat(kTiny);
+    load_mixed(input + first, count - first, run);
+    // A value that is not finite has spread to every lane by now, so it reaches the scale.
+    for (const Vec& x : run) largest = max(largest, magnitude(x));
+    const float limit = max_lane(largest);
+    const Vec inverse = splat(127 / limit);
+    for (int i = 0; i < kRunVectors; i += kGroupVectors, group += 2) {
+      Vec sum = splat(0);
+      for (int j = i; j < i + kGroupVectors; ++j) {
+        const Vec code = fma(run[j], inverse, splat(kRounder));
+        store_low_bytes(bytes + first + j * kLanes, code);
+        sum = sum + (code - splat(kRounder));
+      }
+      group[0] = limit * (1.0f / (127 * kRun));  // undoes both sides' transforms too
+      group[1] = kRounder - code_offset(kDtype) * sum_lanes(sum);
+    }
+  }
+}
+
+void quantize_input(const Matrix& weight, const float* input, float* output) {
+  if (weight.dtype == Dtype::kInt8) {
+    return quantize_input_for<Dtype::kInt8>(weight.inputs, input, output);
+  }
+  quantize_input_for<Dtype::kInt4>(weight.inputs, input, output);
+}
+
+float quantize_head(const float* input, int count, int8_t* output) {
+  Vec largest = splat(kTiny), poison = splat(0);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec x = load_up_to(input + i, count - i, 0);
+    largest = max(magnitude(x), largest);
+    poison = fma(x, splat(0), poison);
+  }
+  const float limit = max_lane(largest);
+  for (int i = 0; i < count; i += kLanes) {
+    int8_t bytes[kLanes];
+    const Vec x = load_up_to(input + i, count - i, 0);
+    store_low_bytes(bytes, fma(x, splat(127 / limit), splat(kRounder)));
+    __builtin_memcpy(output + i, bytes, smaller(kLanes, count - i));
+  }
+  return limit / 127 + sum_lanes(poison);
+}
+
+template <Dtype kDtype>
+inline Vec nearest_level(Vec weight, Vec inverse_scale) {
+  constexpr float kOffset = code_offset(kDtype);
+  return rounded(min(max(weight * inverse_scale, splat(-kOffset)), splat(kOffset - 1)));
+}
+
+// Each lane's scale for a group. There is one more level below zero than above, so the scale takes
+// the sign that sends the largest weight there. Sixteen levels are few enough that a search pays.
+template <Dtype kDtype>
+inline Vec choose_scale(const Vec* weights) {
+  constexpr int kSize = group_size(kDtype);
+  Vec high = splat(kTiny), low = splat(0);
+  for (int k = 0; k < kSize; ++k) high = max(high, weights[k]), low = min(low, weights[k]);
+  const Vec extreme = where_less(high, splat(0) - low, low, high);
+  if (kDtype == Dtype::kInt8) return extreme * splat(-1.0f / 128);
+
+  Vec best_scale = extreme * splat(-1.0f / 8), best_fit = splat(0);
+  for (float levels = 6.75f; levels < 9.5f; levels += 0.25f) {
+    const Vec inverse = splat(-levels) / extreme;
+    Vec products = splat(0), squares = splat(0);
+    for (int k = 0; k < kSize; ++k) {
+      const Vec level = nearest_level<kDtype>(weights[k], inverse);
+      products = fma(level, weights[k], products);
+      squares = fma(level, level, squares);
+    }
+    // The least-squares scale for these levels, and how much of the weights' energy it explains.
+    const Vec scale = products / squares, fit = scale * products;
+    best_scale = where_less(best_fit, fit, scale, best_scale);
+    best_fit = max(fit, best_fit);
+  }
+  return best_scale;
+}
+
+template <Dtype kDtype>
+bool quantize_weights_to(const float* run, std::byte* codes, uint16_t* scales) {
+  constexpr int kSize = group_size(kDtype);
+  Vec weights[kRun], poison = splat(0);
+  for (int k = 0; k < kRun; ++k) weights[k] = load(run + k * kLanes);
+  mix_vectors<kRun>(weights);
+  alignas(64) int8_t levels[kRun][kLanes];
+  for (int first = 0; first < kRun; first += kSize, scales += kLanes) {
+    store_f16(scales, choose_scale<kDtype>(weights + first));
+    const Vec scale = load_f16(scales), inverse = splat(1) / scale;
+    poison = fma(weights[first], splat(0), fma(scale, splat(0), poison));
+    for (int k = first; k < first + kSize; ++k) {
+      const Vec level = nearest_level<kDtype>(weights[k], inverse);
+      store_low_bytes(levels[k], level + splat(kRounder + code_offset(kDtype)));
+    }
+  }
+  for (int k = 0; k < kRun; k += kDtype == Dtype::kInt8 ? 4 : 8, codes += 4 * kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const int upper = kDtype == Dtype::kInt8 ? 0 : levels[k + 4 + i][lane] << 4;
+        codes[4 * lane + i] = static_cast<std::byte>(levels[k + i][lane] | upper);
+      }
+    }
+  }
+  return sum_lanes(poison) == 0;
+}
+
+bool quantize_weights(const float* run, Dtype dtype, std::byte* codes, uint16_t* scales) {
+  return dtype == Dtype::kInt8 ? quantize_weights_to<Dtype::kInt8>(run, codes, scales)
+                               : quantize_weights_to<Dtype::kInt4>(run, codes, scales);
+}
+
+}  // namespace
+}  // namespace tierline

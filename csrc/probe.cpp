@@ -1,0 +1,108 @@
+// Proves a target against the scalar one.
+#include <algorithm>
+#include <cstring>
+
+#include "float_mode.h"
+#include "packing.h"
+#include "targets.h"
+
+namespace tierline {
+namespace {
+
+// The sizes are odd so that every tail is taken.
+constexpr int kRows = 7, kWidth = 69, kStride = 80, kOutputs = kTilePanels * kLanes;
+
+std::vector<float> noise(size_t count) {
+  std::vector<float> values(count);
+  uint32_t state = 1;
+  for (float& value : values) {
+    state = state * 1664525 + 1013904223;
+    value = static_cast<float>(state >> 8) * 0x1p-23f - 1.0f;
+  }
+  return values;
+}
+
+void probe_linear(const Kernels& kernels, Dtype dtype, std::vector<float> source,
+                  std::vector<float>& results) {
+  // The transform makes this lone value a run of the largest codes, which would show saturation.
+  std::fill_n(source.begin(), kWidth, 0);
+  source[0] = 1;
+  Matrix weight{nullptr, dtype, kOutputs, kWidth};
+  std::vector<std::byte> packed(matrix_bytes(weight));
+  pack_rows(kernels,
+            {reinterpret_cast<std::byte*>(source.data()), Dtype::kFloat32, kOutputs, kWidth},
+            {packed, dtype, 0, 1, 0});
+  weight.data = packed.data();
+  std::vector<float> input = source, output(kRows * kStride);
+  for (int row = 0; is_quantized(dtype) && row < kRows; ++row) {
+    kernels.quantize_input(weight, &source[row * kStride], &input[row * kStride]);
+  }
+  for (Epilogue epilogue : {Epilogue::kStore, Epilogue::kResidual, Epilogue::kGate}) {
+    const int rows = epilogue == Epilogue::kResidual ? 1 : kRows;
+    kernels.multiply({weight, source.data(), epilogue, 0.7f, Rows{input.data(), kStride}, nullptr,
+                      Rows{output.data(), kStride}, 0, rows, 0, kTilePanels});
+    results.insert(results.end(), output.begin(), output.end());
+  }
+  unpack_row(kernels, weight, 1, 0.7f, output.data());
+  results.insert(results.end(), output.begin(), output.end());
+}
+
+void probe_attention(const Kernels& kernels, Dtype dtype, const std::vector<float>& source,
+                     std::vector<float>& results) {
+  constexpr int kBlockTokens = 32, kBlockSize = 2 * kBlockTokens * kWidth;
+  std::vector<uint16_t> cache(kBlockSize + kLanes), key_panels(kTilePanels * kLanes * kWidth);
+  if (dtype == Dtype::kInt8) {
+    auto* bytes = reinterpret_cast<int8_t*>(cache.data());
+    results.push_back(kernels.quantize_head(source.data(), kBlockSize - 3, bytes));
+    std::vector<float> scales(2 * kBlockTokens);
+    kernels.scale(source.data(), 0.01f, 2 * kBlockTokens, scales.data());
+    std::memcpy(bytes + kBlockSize, scales.data(), scales.size() * sizeof(float));
+  } else {
+    kernels.narrow(source.data(), kBlockSize - 3, cache.data());
+  }
+  const float* queries[kRows];
+  int32_t lengths[kRows];
+  const int32_t blocks[] = {0};
+  std::vector<float> scores(kRows * kScoreStride), output(2 * (kRows + 1) * kStride);
+  Partial partials[2];
+  for (int half = 0; half < 2; ++half) {
+    for (int row = 0; row < kRows; ++row) {
+      queries[row] = source.data() + row * kStride + half;
+      lengths[row] = 13 + 3 * row;
+    }
+    float* base = output.data() + half * (kRows + 1) * kStride;
+    partials[half] = {base, base + kLanes, {base + kStride, kStride}};
+    kernels.attend({queries, lengths, kRows, kWidth, 0.9f, dtype, cache.data(), 0, kBlockTokens,
+                    blocks, 0, scores.data(), key_panels.data(), partials[half]});
+  }
+  kernels.fold(partials[0], partials[1], kRows, kWidth);
+  results.insert(results.end(), output.begin(), output.end());
+}
+
+std::vector<float> probe(const Kernels& kernels) {
+  const std::vector<float> source = noise(kStride * kStride);
+  std::vector<float> results(kWidth);
+  kernels.rms_norm(source.data(), &source[kStride], 1e-5f, kWidth, results.data());
+  results.insert(results.end(), source.begin(), source.begin() + kWidth);
+  kernels.turn_pairs(&results[kWidth], &source[kStride], kWidth / 2);
+  kernels.add_scaled(source.data(), 0.7f, kWidth, &results[kWidth]);
+  results.push_back(static_cast<float>(kernels.find_maximum(source.data(), kWidth)));
+  for (Dtype dtype :
+       {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBfloat16, Dtype::kInt8, Dtype::kInt4}) {
+    probe_linear(kernels, dtype, source, results);
+  }
+  for (Dtype dtype : {Dtype::kFloat16, Dtype::kInt8})
+    probe_attention(kernels, dtype, source, results);
+  return results;
+}
+
+}  // namespace
+
+bool matches_scalar(const Kernels& kernels) {
+  const StandardFloatMode mode;
+  static const std::vector<float> expected = probe(*supported_targets().back());
+  const std::vector<float> actual = probe(kernels);
+  return std::memcmp(expected.data(), actual.data(), expected.size() * sizeof(float)) == 0;
+}
+
+}  // namespace tierline

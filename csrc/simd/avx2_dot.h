@@ -1,0 +1,58 @@
+// Products of integers with AVX2. scalar_dot.h defines the operations.
+#pragma once
+
+#include "matrix.h"
+#include "simd/avx2.h"
+
+namespace tierline {
+namespace {
+
+constexpr int kDotRows = 4, kDotAccumulators = 4;
+
+struct Quads {
+  __m256i low, high;
+};
+
+// The byte multiply-add saturates at 16 bits. With int8, it takes the inputs' magnitudes and
+// signed weights, which stay under that. With int4, a whole group's sum does.
+template <Dtype kDtype>
+struct Dot {
+  static constexpr bool kBytes = kDtype == Dtype::kInt8;
+
+  static Quads load(const std::byte* from, int half) {
+    const auto decode = [&](int offset) {
+      const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset));
+      if (kBytes) return bytes ^ _mm256_set1_epi8(-128);
+      return (half ? _mm256_srli_epi16(bytes, 4) : bytes) & _mm256_set1_epi8(15);
+    };
+    return {decode(0), decode(32)};
+  }
+
+  void open(float) { low = high = kBytes ? bits(kRounder) : _mm256_setzero_si256(); }
+  void add(const Quads& weights, const int8_t* inputs) {
+    const __m256i x = _mm256_broadcastd_epi32(_mm_loadu_si32(inputs));
+    const auto plus = [&](__m256i sums, __m256i w) {
+      sums = kBytes ? _mm256_add_epi32(sums, pair_sums(_mm256_maddubs_epi16(
+                                                 _mm256_abs_epi8(x), _mm256_sign_epi8(w, x))))
+                    : _mm256_add_epi16(sums, _mm256_maddubs_epi16(w, x));
+      asm("" : "+x"(sums));  // or the compiler adds in a tree, and runs out of registers
+      return sums;
+    };
+    low = plus(low, weights.low);
+    high = plus(high, weights.high);
+  }
+  Vec close(float start) const {
+    const auto finish = [&](__m256i sums) {
+      return _mm256_castsi256_ps(kBytes ? sums : _mm256_add_epi32(pair_sums(sums), bits(start)));
+    };
+    return {finish(low), finish(high)};
+  }
+
+  static __m256i bits(float value) { return _mm256_castps_si256(_mm256_set1_ps(value)); }
+  static __m256i pair_sums(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
+
+  __m256i low, high;
+};
+
+}  // namespace
+}  // namespace tierline

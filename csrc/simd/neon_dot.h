@@ -1,0 +1,59 @@
+// Products of integers with NEON, by the dot product instructions where they are enabled.
+// scalar_dot.h defines the operations.
+#pragma once
+
+#include "matrix.h"
+#include "simd/neon.h"
+
+namespace tierline {
+namespace {
+
+constexpr int kDotRows = 4, kDotAccumulators = 4;
+
+struct Quads {
+  int8x16_t part[4];
+};
+
+inline int32x4_t add_quads(int32x4_t sums, int8x16_t weights, int8x16_t inputs) {
+#ifdef __ARM_FEATURE_DOTPROD
+  return vdotq_s32(sums, weights, inputs);
+#else
+  // Two products fit 16 bits, since no input is -128.
+  const int16x8_t first = vmull_s8(vget_low_s8(weights), vget_low_s8(inputs));
+  return vpadalq_s16(sums, vpaddq_s16(first, vmull_high_s8(weights, inputs)));
+#endif
+}
+
+// Both operands are signed here, so int8 codes lose their offset as they are loaded.
+template <Dtype kDtype>
+struct Dot {
+  static constexpr bool kBytes = kDtype == Dtype::kInt8;
+
+  static Quads load(const std::byte* from, int half) {
+    Quads quads;
+    for (int i = 0; i < 4; ++i) {
+      const uint8x16_t bytes = vld1q_u8(reinterpret_cast<const uint8_t*>(from) + 16 * i);
+      const uint8x16_t nibbles = half ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15));
+      quads.part[i] = vreinterpretq_s8_u8(kBytes ? veorq_u8(bytes, vdupq_n_u8(128)) : nibbles);
+    }
+    return quads;
+  }
+
+  void open(float start) {
+    for (int32x4_t& sum : sums) sum = vreinterpretq_s32_f32(vdupq_n_f32(kBytes ? kRounder : start));
+  }
+  void add(const Quads& weights, const int8_t* inputs) {
+    int32_t four;
+    __builtin_memcpy(&four, inputs, sizeof four);
+    const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(four));
+    for (int i = 0; i < 4; ++i) sums[i] = add_quads(sums[i], weights.part[i], x);
+  }
+  Vec close(float) const {
+    return each_part([&](int i) { return vreinterpretq_f32_s32(sums[i]); });
+  }
+
+  int32x4_t sums[4];
+};
+
+}  // namespace
+}  // namespace tierline

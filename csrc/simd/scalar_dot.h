@@ -1,0 +1,46 @@
+// The reference for products of integers. Their sums are exact, so any order gives the same bits.
+#pragma once
+
+#include "simd/scalar.h"
+
+namespace tierline {
+namespace {
+
+// The most rows in an integer tile, and how many running sums it may keep.
+constexpr int kDotRows = 2, kDotAccumulators = 2;
+
+// Four consecutive weights of each of a panel's outputs.
+struct Quads {
+  uint8_t code[4 * kLanes];
+};
+
+// The running sums of one group, for one input row and one panel.
+template <Dtype kDtype>
+struct Dot {
+  // In int4, `half` chooses the low or the high four bits of each byte.
+  static Quads load(const std::byte* from, int half) {
+    Quads quads;
+    for (int i = 0; i < 4 * kLanes; ++i) {
+      const auto byte = static_cast<uint8_t>(from[i]);
+      quads.code[i] = kDtype == Dtype::kInt8 ? byte : byte >> 4 * half & 15;
+    }
+    return quads;
+  }
+
+  // `start` is kRounder, less what the codes' offset adds to this group's products.
+  void open(float start) {
+    for (uint32_t& sum : sums) sum = bits_of(start);
+  }
+  void add(const Quads& weights, const int8_t* inputs) {
+    for (int i = 0; i < 4 * kLanes; ++i) sums[i / 4] += weights.code[i] * inputs[i % 4];
+  }
+  // kRounder plus the sums. Adding integers to its bits has converted them for nothing.
+  Vec close(float) const {
+    return each_lane([&](int i) { return float_of(sums[i]); });
+  }
+
+  uint32_t sums[kLanes];
+};
+
+}  // namespace
+}  // namespace tierline

@@ -1,0 +1,36 @@
+"""Every logit of a text, from a Runtime that has no requests."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.backends.interface import Draw
+from tierline.core.plan import Plan, Span
+from tierline.errors import EngineError
+from tierline.runtime.assembly import Runtime
+
+_STEP_TOKENS = 256  # few enough that their logits make a small message from another rank
+
+
+def _step(runtime: Runtime, span: Span, logits: NDArray[np.float32]) -> None:
+    draws = [Draw(span.first_scored + i, token) for i, token in enumerate(span.scored_tokens)]
+    outcomes = runtime.ranks.start(Plan((span,)), draws, logits.reshape(-1) if draws else None)()
+    if any(token < 0 for token, _ in outcomes):
+        raise EngineError("the model's logits are not finite")
+
+
+def logits_of(runtime: Runtime, tokens: Sequence[int], first: int) -> NDArray[np.float32]:
+    """A row after each token from `first` on, but the last. It overwrites the first tier."""
+    settings, count = runtime.config.settings, len(tokens) - 1
+    logits = np.empty((count - first, runtime.model.spec.vocab_size), np.float32)
+    size = min(_STEP_TOKENS, settings.max_num_tokens)
+    for start in range(0, count, size):
+        end = min(start + size, count)
+        scored = min(max(start, first), end)
+        blocks = tuple(range(-(-end // settings.kv_cache_config.tokens_per_block)))
+        own, known = tuple(tokens[start:end]), tuple(tokens[scored + 1 : end + 1])
+        span = Span(0, start, own, blocks, False, scored - start, known)
+        runtime.thread.call(partial(_step, runtime, span, logits[scored - first : end - first]))
+    return logits

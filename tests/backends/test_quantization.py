@@ -1,0 +1,95 @@
+"""Quantised weights and caches stay close to the checkpoint's own results."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.checkpoints import MIXTURE, SMOLLM, prompt_of, random_model, write_config
+from tests.model.test_reference import EXPERTS, GRANITE
+from tests.storage.folders import block_files, disk_tier
+from tierline import InputError, SamplingParams
+from tierline.runtime.scoring import logits_of
+
+# What rounding leaves of a weight (see csrc/tests/quantize_test.cpp). A layer has five roundings
+# in series, of weights and inputs alike, and their errors add as squares.
+ROUNDING = {"int8": 0.006, "int4": 0.094}
+SERIES = (2 * (2 * 5 + 2)) ** 0.5
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "qwen2": {"model_type": "qwen2", "head_dim": 16},
+    "qwen3": {"model_type": "qwen3", "head_dim": 80, "hidden_size": 72},
+    "qwen3_moe": MIXTURE,
+    "granitemoe": {"model_type": "granitemoe", **GRANITE, **EXPERTS},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_move_no_more_than_rounding_explains(make_llm, tmp_path, family):
+    random_model(**FAMILIES[family]).save_pretrained(tmp_path)
+
+    def logits(**settings):
+        llm = make_llm(tmp_path, load_format="auto", **settings)
+        return logits_of(llm._runtime, prompt_of(300), 0)
+
+    def error(**settings):
+        """The median passes over rows whose router tipped."""
+        change = np.linalg.norm(logits(**settings) - expected, axis=1)
+        return np.median(change / np.linalg.norm(expected, axis=1))
+
+    expected = logits()
+    for quantization, rounding in ROUNDING.items():
+        assert rounding / 2 < error(quantization=quantization) < rounding * SERIES
+    assert 0 < error(kv_cache_dtype="int8") < ROUNDING["int8"] * SERIES
+
+
+def test_bytes_and_answers_of_a_real_model(make_llm):
+    sizes = {}
+    for quantization in (None, "int8", "int4"):
+        llm = make_llm(SMOLLM, load_format="auto", quantization=quantization, kv_cache_dtype="int8")
+        greedy = SamplingParams(temperature=0, max_tokens=1)
+        assert llm.generate("The capital of France is", greedy)[0].outputs[0].text == " Paris"
+        sizes[quantization] = llm._runtime.weight_bytes
+        llm.shutdown()
+    assert sizes["int8"] / sizes[None] == pytest.approx(8.25 / 16, abs=0.005)
+    assert sizes["int4"] / sizes[None] == pytest.approx(5.4 / 16, abs=0.005)
+
+
+def test_an_int8_cache_about_halves_every_tier(make_llm, tmp_path):
+    model, found = write_config(tmp_path / "model", head_dim=64), {}
+    for dtype in ("float16", "int8"):
+        cache = {"cpu_kvcache_space_bytes": "4MiB", "host_cache_size": "4MiB", "dtype": dtype}
+        llm = make_llm(model, kv_cache_config=cache | disk_tier(tmp_path / dtype))
+        llm.generate(prompt_of(40), SamplingParams(max_tokens=1))
+        llm.shutdown()
+        [file], runtime = block_files(tmp_path / dtype), llm._runtime
+        blocks = runtime.budget.blocks, runtime.host_budget.blocks
+        found[dtype] = np.array([*blocks, 1 / file.stat().st_size])
+    assert found["int8"] / found["float16"] == pytest.approx(128 / 68, rel=0.01)
+
+
+def test_stored_blocks_serve_their_own_quantisation_alone(make_llm, tmp_path):
+    def run(settings):
+        llm = make_llm(kv_cache_config=disk_tier(tmp_path), **settings)
+        [result] = llm.generate(prompt_of(100), SamplingParams(seed=1, logprobs=2))
+        llm.shutdown()
+        return result.num_cached_tokens, result.outputs
+
+    kinds = [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"kv_cache_dtype": "int8"}]
+    first = list(map(run, kinds))
+    assert [cached for cached, _ in first] == [0] * 4
+    assert list(map(run, kinds)) == [(96, outputs) for _, outputs in first]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_a_weight_that_cannot_be_quantised_is_named(make_llm, checkpoint, value):
+    name, path = "model.layers.1.mlp.up_proj.weight", checkpoint / "model.safetensors"
+    tensors = load_file(path)
+    tensors[name][49, 35] = value
+    save_file(tensors, path)
+    with pytest.raises(InputError, match=f"{name} holds .* too large for int4"):
+        make_llm(checkpoint, load_format="auto", quantization="int4")
+
+
+def test_dtype_is_said_not_to_apply(make_llm, caplog):
+    assert make_llm(quantization="INT8", dtype="float32").settings.quantization == "int8"
+    assert "dtype is not applied: quantization decides" in caplog.text
