@@ -1,13 +1,17 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-CPP := $(shell find csrc -name '*.cpp' -o -name '*.h')
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out csrc/tests/%,$(CPP))
+CPP := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out csrc/tests/% benchmarks/%,$(CPP))
 
-.PHONY: bench bench-gpu test test-gpu test-large lint format docs clean
+.PHONY: bench race bench-gpu test test-gpu test-large lint format docs clean
 
 bench: .venv/base.stamp
 	$(BIN)/tierline bench --model $(MODEL) throughput --streaming
+
+race: .venv/base.stamp
+	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python -m benchmarks.race
 
 test: .venv/dev.stamp
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup

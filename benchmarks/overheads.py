@@ -57,7 +57,7 @@ def memory(model: str) -> None:
     for workload in WORKLOADS:
         report = run_tierline(model, workload)
         cache = report["kv_cache"]
-        tokens = workload.requests * (workload.input_tokens + workload.output_tokens - 1)
+        tokens = sum(inputs + outputs - 1 for inputs, outputs in workload.lengths)
         in_use = tokens * cache["block_bytes"] // cache["tokens_per_block"]
         extra = report["memory"]["peak_bytes"] - report["memory"]["weight_bytes"] - in_use
         print(f"Peak memory over weights and KV in use, {workload.name}: {extra / 1e6:.0f} MB")
@@ -96,7 +96,7 @@ def queue_length(folder: Path) -> None:
 
 def interruption(model: str, folder: Path) -> None:
     dataset, report = folder / "long.jsonl", folder / "report.json"
-    write_dataset(model, LONG, dataset)
+    write_dataset(LONG, dataset)
     files = "--dataset", dataset, "--report_json", report
     with subprocess.Popen(
         bench_command(model, "throughput", *files, "--warmup=0"),

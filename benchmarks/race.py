@@ -1,49 +1,127 @@
-"""Races Tierline against llama.cpp: python -m benchmarks.race"""
+"""Races Tierline against other CPU engines: python -m benchmarks.race"""
 
+import json
 import sys
-from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import median
+from typing import Any
 
 import click
 
-from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, run_tierline
+from benchmarks.ceiling import least_seconds, measure_limits
+from benchmarks.peers.environment import peers_option
+from benchmarks.peers.libraries import CTranslate2, OpenVino, Transformers
+from benchmarks.peers.llama_cpp import LlamaCpp
+from benchmarks.race_report import OURS, publish
+from benchmarks.workloads import (
+    BATCH,
+    DEFAULT_MODEL,
+    LARGE_MODEL,
+    MIDDLE_MODEL,
+    ODD,
+    UNEVEN,
+    WIDTHS,
+    WORKLOADS,
+    Checkpoint,
+    Entrant,
+    Workload,
+    default_threads,
+    run_tierline,
+    width_flags,
+)
 from tierline import machine
+from tierline.config.settings import Settings
+from tierline.runtime.model import Model
+
+# A peer that is slower than this share of the fastest peer in the first round runs no other.
+_CONTENDING = 0.75
+
+
+@dataclass(frozen=True)
+class Heat:
+    model: str
+    workloads: Sequence[Workload] = WORKLOADS
+    widths: Sequence[str] = WIDTHS
+    peers: Sequence[Any] = (LlamaCpp, OpenVino, CTranslate2, Transformers)
+
+
+PROGRAMME = (
+    Heat(DEFAULT_MODEL, (*WORKLOADS, ODD, UNEVEN)),
+    Heat(MIDDLE_MODEL),
+    Heat("ibm-granite/granite-3.1-1b-a400m-instruct", (BATCH,), ("int8",), (LlamaCpp,)),
+    Heat(LARGE_MODEL, (UNEVEN,), peers=(LlamaCpp, OpenVino)),
+)
+
+
+def _our_seconds(checkpoint: Checkpoint, width: str, threads: int, workload: Workload) -> float:
+    flags = "--backend=native", f"--num_threads={threads}", *width_flags(width)
+    report = run_tierline(str(checkpoint.folder), workload, *flags)
+    return float(report["performance"]["total_latency_ms"]) / 1000
+
+
+def _in_turn(entrants: list[Entrant], workload: Workload, rounds: int) -> list[dict[str, Any]]:
+    rates: dict[Entrant, list[float]] = {entrant: [] for entrant in entrants}
+    for _ in range(rounds):
+        for entrant in entrants:
+            rates[entrant].append(rate := workload.rate(entrant.seconds(workload)))
+            label = workload.name, entrant.engine, entrant.weights, entrant.mode
+            print(*label, f"{rate:.1f}", file=sys.stderr)
+        floor = _CONTENDING * max(rates[e][0] for e in entrants if e.engine != OURS)
+        entrants = [e for e in entrants if e.engine == OURS or rates[e][0] >= floor]
+    return [{"engine": e.engine, "mode": e.mode, "rates": own} for e, own in rates.items()]
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--model", default=DEFAULT_MODEL)
-@click.option("--rounds", default=3)
+@click.option("--model", "models", multiple=True, help="Race only these. Any model will do.")
+@click.option("--width", "widths", multiple=True, type=click.Choice(WIDTHS))
+@click.option("--workload", "workloads", multiple=True, help="single, batch, long, odd or uneven.")
+@click.option("--rounds", type=click.IntRange(min=0), default=3, help="0 only writes the results.")
+@peers_option
 @click.option(
-    "--peers",
-    type=click.Path(path_type=Path),
-    default=Path.home() / ".cache" / "tierline" / "peers",
-    help="Where llama.cpp is built.",
+    "--docs",
+    type=click.Path(path_type=Path, file_okay=False, exists=True),
+    default=Path(__file__).parents[1] / "docs",
+    help="The folder whose performance.md gets the table, beside the chart.",
 )
-def race(model: str, rounds: int, peers: Path) -> None:
-    """Runs the engines in turn, and prints the median tokens per second."""
-    llama, threads = LlamaCpp(peers.absolute(), model), machine.default_threads()
-    rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for number in range(rounds):
-        for workload in WORKLOADS:
-            report = run_tierline(model, workload, f"--num_threads={threads}")
-            seconds = {
-                "tierline": report["performance"]["total_latency_ms"] / 1000,
-                "flash": llama.seconds(workload, threads, flash_attention=True),
-                "plain": llama.seconds(workload, threads, flash_attention=False),
-            }
-            for engine, spent in seconds.items():
-                rates[workload.name, engine].append(workload.rate(spent))
-                print(number, workload.name, engine, f"{workload.rate(spent):.1f}", file=sys.stderr)
-
-    target = report["settings"]["kernel_target"]
-    print(f"{model} on {machine.processor_name()}, {threads} threads, {target}\n")
-    print("| Workload | Tierline | llama.cpp f16 | Ratio |\n|---|---|---|---|")
-    for workload in WORKLOADS:
-        ours = median(rates[workload.name, "tierline"])
-        theirs = max(median(rates[workload.name, mode]) for mode in ("flash", "plain"))
-        print(f"| `{workload.name}` | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |")
+def race(
+    models: tuple[str, ...],
+    widths: tuple[str, ...],
+    workloads: tuple[str, ...],
+    rounds: int,
+    peers: Path,
+    docs: Path,
+) -> None:
+    """Runs the engines in turn. Cells that are not raced keep their last results."""
+    threads, known = default_threads(), {heat.model: heat for heat in PROGRAMME}
+    by_name = {workload.name: workload for workload in (*WORKLOADS, ODD, UNEVEN)}
+    if unknown := set(workloads) - set(by_name):
+        raise click.UsageError(f"no workload is called {min(unknown)}")
+    saved = peers / "results.json"
+    cells = json.loads(saved.read_text()) if saved.exists() else {}
+    for heat in (known.get(model, Heat(model)) for model in models or known if rounds):
+        checkpoint = Checkpoint(heat.model)
+        spec = Model(Settings(model=str(checkpoint.folder))).spec
+        installed = [peer(peers, checkpoint, threads) for peer in heat.peers]
+        for width in widths or heat.widths:
+            ours = Entrant(OURS, width, partial(_our_seconds, checkpoint, width, threads))
+            entrants = [ours, *(entrant for peer in installed for entrant in peer.entrants(width))]
+            for workload in [by_name[name] for name in workloads] or heat.workloads:
+                limits = measure_limits(threads)
+                cells[f"{checkpoint.label} {width} {workload.name}"] = {
+                    "model": checkpoint.label.removesuffix("-Instruct").removesuffix("-instruct"),
+                    "width": width,
+                    "workload": workload.name,
+                    "machine": f"{threads} threads of {machine.processor_name()}",
+                    "limits": limits,
+                    "ceiling": workload.rate(least_seconds(spec, workload, width, limits)),
+                    "entrants": _in_turn(entrants, workload, rounds),
+                }
+                saved.write_text(json.dumps(cells))
+    if not cells:
+        raise click.UsageError("nothing has been raced yet")
+    print(publish(list(cells.values()), docs))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def speed(model: str, rounds: int) -> None:
 def memory(model: str) -> None:
     reports = {
         name: run_tierline(
-            model, Workload("short", 1, 8, 1), *(f"--set={k}={v}" for k, v in own.items())
+            model, Workload("short", ((8, 1),)), *(f"--set={k}={v}" for k, v in own.items())
         )
         for name, own in LAYOUTS.items()
     }

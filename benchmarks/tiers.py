@@ -106,12 +106,11 @@ def no_reuse(bench: Bench) -> None:
     with LLM(bench.model) as plain, LLM(bench.model, kv_cache_config=bench.disk) as tiered:
         for workload in (BATCH, LONG):
             params = SamplingParams(
-                temperature=0, max_tokens=workload.output_tokens, ignore_eos=True
+                temperature=0, max_tokens=workload.lengths[0][1], ignore_eos=True
             )
             ratios = []
             for turn in range(4 * bench.rounds):
-                size = workload.input_tokens
-                prompts = [rng.choices(range(1000), k=size) for _ in range(workload.requests)]
+                prompts = [rng.choices(range(1000), k=size) for size, _ in workload.lengths]
                 seconds = {}
                 for llm in (plain, tiered) if turn % 2 else (tiered, plain):
                     start = time.perf_counter()

@@ -1,33 +1,84 @@
-"""The three workloads that speed is quoted on, and how Tierline runs them."""
+"""The workloads that speed is quoted on, and how Tierline runs them."""
 
 import json
+import random
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from huggingface_hub import snapshot_download
+
+from tierline import machine
+from tierline.cluster.placement import place
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIDDLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+WIDTHS = "16-bit", "int8", "int4"
+# Ordinary tokens in the vocabulary of every real model.
+_TOKENS = range(1000, 30000)
+
+
+class Request(NamedTuple):
+    tokens: list[int]
+    outputs: int
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    requests: int
-    input_tokens: int
-    output_tokens: int
+    lengths: tuple[tuple[int, int], ...]  # each request's input and output tokens
 
     def rate(self, seconds: float) -> float:
-        """Output tokens per second, or prompt tokens where there is only one output."""
-        counted = self.output_tokens if self.output_tokens > 1 else self.input_tokens
-        return self.requests * counted / seconds
+        """Output tokens per second, or prompt tokens where each request has only one output."""
+        inputs, outputs = map(sum, zip(*self.lengths, strict=True))
+        return (outputs if outputs > len(self.lengths) else inputs) / seconds
+
+    def requests(self) -> list[Request]:
+        choose = random.Random(self.name).choices
+        return [Request(choose(_TOKENS, k=inputs), outputs) for inputs, outputs in self.lengths]
+
+    def warm_up(self) -> list[Request]:
+        """As many requests, but short, and with other tokens."""
+        return Workload("warm-up", ((16, 4),) * len(self.lengths)).requests()
 
 
-SINGLE = Workload("single", 1, 128, 128)
-BATCH = Workload("batch", 32, 128, 128)
-LONG = Workload("long", 2, 2048, 1)
+SINGLE = Workload("single", ((128, 128),))
+BATCH = Workload("batch", ((128, 128),) * 32)
+LONG = Workload("long", ((2048, 1),) * 2)
 WORKLOADS = (SINGLE, BATCH, LONG)
+# Shapes that suit no tile.
+ODD = Workload("odd", ((77, 45),) * 5)
+UNEVEN = Workload("uneven", tuple((9 + 61 * n % 250, 5 + 29 * n % 47) for n in range(7)))
+
+
+class Checkpoint:
+    def __init__(self, model: str) -> None:
+        self.label = Path(model).name
+        if not Path(model).is_dir():
+            model = str(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+        self.folder = Path(model).absolute()
+
+
+class Entrant(NamedTuple):
+    """An engine with one kind of weights. Of its modes, the fastest counts."""
+
+    engine: str
+    weights: str
+    seconds: Callable[[Workload], float]
+    mode: str = ""
+
+
+def default_threads() -> int:
+    return place([machine.processors()], None)[0].threads
+
+
+def width_flags(width: str) -> list[str]:
+    return [] if width == "16-bit" else [f"--quantization={width}"]
 
 
 def bench_command(model: str, *arguments: object) -> list[str]:
@@ -35,19 +86,17 @@ def bench_command(model: str, *arguments: object) -> list[str]:
     return [str(word) for word in command]
 
 
-def write_dataset(model: str, workload: Workload, path: Path) -> None:
-    lengths = (
-        f"--num-requests={workload.requests}",
-        *(f"--input-{end}={workload.input_tokens}" for end in ("min", "max")),
-        *(f"--output-{end}={workload.output_tokens}" for end in ("min", "max")),
+def write_dataset(workload: Workload, path: Path) -> None:
+    rows = (
+        {"task_id": number, "input_ids": tokens, "output_tokens": outputs}
+        for number, (tokens, outputs) in enumerate(workload.requests())
     )
-    command = bench_command(model, "prepare-dataset", "--output", path, "token-unif-dist", *lengths)
-    subprocess.run(command, check=True, capture_output=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def run_tierline(model: str, workload: Workload, *flags: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        write_dataset(model, workload, dataset := Path(folder, "dataset.jsonl"))
+        write_dataset(workload, dataset := Path(folder, "dataset.jsonl"))
         return run_dataset(model, dataset, *flags)
 
 

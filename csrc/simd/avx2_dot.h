@@ -13,8 +13,8 @@ struct Quads {
   __m256i low, high;
 };
 
-// The byte multiply-add saturates at 16 bits. With int8, it takes the inputs' magnitudes and
-// signed weights, which stay under that. With int4, a whole group's sum does.
+// The byte multiply-add saturates at 16 bits. With int8, the weights' signs move to the inputs to
+// stay under that. With int4, a whole group's sum does.
 template <Dtype kDtype>
 struct Dot {
   static constexpr bool kBytes = kDtype == Dtype::kInt8;
@@ -33,7 +33,7 @@ struct Dot {
     const __m256i x = _mm256_broadcastd_epi32(_mm_loadu_si32(inputs));
     const auto plus = [&](__m256i sums, __m256i w) {
       sums = kBytes ? _mm256_add_epi32(sums, pair_sums(_mm256_maddubs_epi16(
-                                                 _mm256_abs_epi8(x), _mm256_sign_epi8(w, x))))
+                                                 _mm256_abs_epi8(w), _mm256_sign_epi8(x, w))))
                     : _mm256_add_epi16(sums, _mm256_maddubs_epi16(w, x));
       asm("" : "+x"(sums));  // or the compiler adds in a tree, and runs out of registers
       return sums;

@@ -111,6 +111,7 @@ def test_every_target_gives_the_scalar_bits(make_llm, tmp_path, kind, dtype):
     )
     expected = alone(make_llm, model, prompts, params, **types, kernel_target="scalar")
     for target in _kernels.supported_targets():
+        assert targets.choose_target(target) == target
         results, rows, _ = generate(make_llm, model, prompts, params, **types, kernel_target=target)
         assert_same(results, rows, *expected)
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, processors
 
+from tests.model.test_reference import FLOAT16_CACHE
 from tierline.bench import accuracy as module
 
 TEXT = "".join(random.Random(0).choices("abcdefgh é\n", k=700))
@@ -34,7 +35,7 @@ def test_the_figures_are_those_of_transformers(accuracy, checkpoint, begins):
     windows = torch.tensor(tokenizer.encode(TEXT).ids[:600]).view(2, 300)
     if begins:
         windows[:, 0] = 256
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, attn_implementation=FLOAT16_CACHE)
     with torch.no_grad():
         p = model(windows).logits[:, 150:-1].log_softmax(-1)
         for weight in model.parameters():

@@ -13,6 +13,7 @@ TINY_TOLERANCE = 2e-4
 # Keys and values next to a rounding boundary may round either way.
 TINY_FLOAT16_TOLERANCE = 5e-4
 REAL_TOLERANCE = 0.05
+FLOAT16_CACHE = "float16_cache"
 
 GRANITE = {
     "embedding_multiplier": 3.0,
@@ -68,7 +69,7 @@ def attend_in_float16(module, queries, keys, values, *arguments, **options):
     return sdpa_attention_forward(module, queries, *rounded, *arguments, **options)
 
 
-transformers.AttentionInterface.register("float16_cache", attend_in_float16)
+transformers.AttentionInterface.register(FLOAT16_CACHE, attend_in_float16)
 
 
 def differences(reference, llm, prompt, listed=-1):
@@ -98,7 +99,7 @@ def test_every_family(tmp_path, family):
     reference.save_pretrained(tmp_path)
     with LLM(tmp_path, max_num_tokens=130, kv_cache_dtype="float32") as llm:
         assert max(differences(reference, llm, prompt_of(300))) < TINY_TOLERANCE
-    reference.set_attn_implementation("float16_cache")
+    reference.set_attn_implementation(FLOAT16_CACHE)
     with LLM(tmp_path, max_num_tokens=130) as llm:
         assert max(differences(reference, llm, prompt_of(300))) < TINY_FLOAT16_TOLERANCE
 

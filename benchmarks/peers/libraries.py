@@ -1,0 +1,73 @@
+"""The peers that are Python libraries. Each runs a script of `drivers` in its own environment."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from benchmarks.peers.environment import TORCH, Environment
+from benchmarks.workloads import Checkpoint, Entrant, Workload
+
+DRIVERS = Path(__file__).with_name("drivers")
+_TRANSFORMERS = TORCH, "transformers~=5.27.0"
+
+
+class _Library:
+    name: str
+    driver: str
+    packages: tuple[str, ...]
+    formats: ClassVar[dict[str, str]]  # by width
+
+    def __init__(self, home: Path, checkpoint: Checkpoint, threads: int) -> None:
+        self.checkpoint, self.threads = checkpoint, threads
+        self.environment = Environment(home / self.driver, *self.packages)
+        self.models = home / f"{checkpoint.label}-{self.driver}"
+
+    def entrants(self, width: str) -> list[Entrant]:
+        if not (weights := self.formats.get(width)):
+            return []
+        return [Entrant(self.name, weights, partial(self._seconds, self.model(width), weights))]
+
+    def model(self, width: str) -> Path:
+        return self.checkpoint.folder
+
+    def _seconds(self, model: Path, weights: str, workload: Workload) -> float:
+        job = {"model": str(model), "weights": weights, "threads": self.threads}
+        job |= {"warm_up": workload.warm_up(), "requests": workload.requests()}
+        script = DRIVERS / f"with_{self.driver}.py"
+        return float(self.environment.run("python", script, given=json.dumps(job)).split()[-1])
+
+
+class Transformers(_Library):
+    name, driver, packages = "transformers", "transformers", _TRANSFORMERS
+    formats: ClassVar = {"16-bit": "float32"}
+
+
+class CTranslate2(_Library):
+    name, driver, packages = "CTranslate2", "ctranslate2", (*_TRANSFORMERS, "ctranslate2~=4.9.0")
+    formats: ClassVar = {"16-bit": "float32", "int8": "int8"}
+
+    def model(self, width: str) -> Path:
+        convert = "ct2-transformers-converter", "--force", "--model", self.checkpoint.folder
+        return self.environment.make(self.models, *convert, "--output_dir", ...)
+
+
+class OpenVino(_Library):
+    name, driver = "OpenVINO GenAI", "openvino"
+    packages = TORCH, "openvino-genai~=2026.4.0", "optimum-intel[openvino]"
+    formats: ClassVar = {"16-bit": "fp16", "int8": "int8", "int4": "int4"}
+
+    def __init__(self, home: Path, checkpoint: Checkpoint, threads: int) -> None:
+        super().__init__(home, checkpoint, threads)
+        if self.environment.is_new:
+            # torchvision does not match the CPU build of PyTorch.
+            self.environment.run("pip", "uninstall", "--yes", "torchvision")
+            self.environment.run("opt_in_out", "--opt_out")
+
+    def model(self, width: str) -> Path:
+        weights = self.formats[width]
+        export = "optimum-cli", "export", "openvino", "--task", "text-generation-with-past"
+        options = ["--model", self.checkpoint.folder, "--weight-format", weights]
+        if width == "int4":  # the default of 128 does not divide every model's width
+            options += ["--group-size", 64, "--ratio", 1, "--sym"]
+        return self.environment.make(Path(f"{self.models}-{weights}"), *export, *options, ...)

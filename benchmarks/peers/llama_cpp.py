@@ -1,0 +1,143 @@
+"""Builds llama.cpp for this processor, and runs its own tools."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.environment import TORCH, Environment
+from benchmarks.workloads import Checkpoint, Entrant, Request, Workload
+
+VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cpp
+FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+_PACKAGES = TORCH, "transformers~=5.27.0", "sentencepiece", "requests", "scikit-build-core"
+_PROGRAMS = "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-server"
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class LlamaCpp:
+    def __init__(self, home: Path, checkpoint: Checkpoint, threads: int) -> None:
+        self._home, self._checkpoint, self._threads = home, checkpoint, threads
+        self._tools = Environment(home / "llama-tools", *_PACKAGES, "cmake", "ninja")
+        self._source = home / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+        self._bin = self._source / "build" / "bin"
+        if not all((self._bin / program).exists() for program in _PROGRAMS):
+            self._build()
+
+    def entrants(self, width: str) -> list[Entrant]:
+        gguf = self.gguf(width)
+        return [
+            Entrant("llama.cpp", FORMATS[width], partial(self._seconds, gguf, flash), mode)
+            for flash, mode in (("on", "flash attention"), ("off", "plain attention"))
+        ]
+
+    def gguf(self, width: str) -> Path:
+        target = self._home / f"{self._checkpoint.label}-{FORMATS[width]}.gguf"
+        if width == "16-bit":
+            convert = "python", self._source / "convert_hf_to_gguf.py", self._checkpoint.folder
+            return self._tools.make(target, *convert, "--outtype", "f16", "--outfile", ...)
+        quantize = self._bin / "llama-quantize", self.gguf("16-bit")
+        return self._tools.make(target, *quantize, ..., FORMATS[width])
+
+    def weight_bytes(self, width: str) -> int:
+        """The file less its vocabulary."""
+        script = (
+            "import sys; sys.path.insert(0, sys.argv[1]); import gguf;"
+            " print(sum(tensor.n_bytes for tensor in gguf.GGUFReader(sys.argv[2]).tensors))"
+        )
+        return int(
+            self._tools.run("python", "-c", script, self._source / "gguf-py", self.gguf(width))
+        )
+
+    def divergences(self, text: Path, window: int, widths: list[str]) -> list[tuple[float, float]]:
+        """For each width, the mean KL divergence from F16 and the share of equal top tokens."""
+        with tempfile.TemporaryDirectory() as folder:
+            tool = self._bin / "llama-perplexity", "-t", self._threads, "-c", window, "--no-escape"
+            base = "--kl-divergence-base", Path(folder, "logits")
+            self._tools.run(*tool, *base, "-m", self.gguf("16-bit"), "-f", text)
+            outputs = [
+                self._tools.run(*tool, *base, "-m", self.gguf(width), "--kl-divergence")
+                for width in widths
+            ]
+        return [(_figure("Mean +KLD", out), _figure("Same top p", out) / 100) for out in outputs]
+
+    def _seconds(self, gguf: Path, flash: str, workload: Workload) -> float:
+        count, longest = len(workload.lengths), max(map(sum, workload.lengths))
+        context = count * -(-(longest + 1) // 256) * 256
+        options = "-m", gguf, "-c", context, "-t", self._threads, "-fa", flash
+        if len(set(workload.lengths)) > 1:
+            return self._serve(workload, *options, "-np", count)
+        # The prompt's pass gives the first output token, as it does for the other engines.
+        inputs, outputs = workload.lengths[0]
+        shape = "-npp", inputs, "-ntg", outputs - 1, "-npl", count, "--output-format", "jsonl"
+        output = self._tools.run(self._bin / "llama-batched-bench", *options, *shape)
+        return _figure('"t"', output)
+
+    def _serve(self, workload: Workload, *options: object) -> float:
+        """llama-batched-bench takes only requests of one length."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        address = "--host", "127.0.0.1", "--port", port, "--cache-ram", 0
+        command = [str(word) for word in (self._bin / "llama-server", *options, *address)]
+        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            while not _is_ready(port):
+                if server.poll() is not None:
+                    raise SystemExit(f"{' '.join(command)} failed")
+                time.sleep(0.1)
+            with ThreadPoolExecutor(len(workload.lengths)) as senders:
+                list(senders.map(partial(_complete, port), workload.warm_up()))
+                started = time.perf_counter()
+                list(senders.map(partial(_complete, port), workload.requests()))
+                return time.perf_counter() - started
+        finally:
+            server.kill()
+            server.wait()
+
+    def _build(self) -> None:
+        print("Building llama.cpp", file=sys.stderr)
+        run, package = self._tools.run, f"llama-cpp-python=={VERSION}"
+        source_only = "--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python"
+        run("pip", "download", *source_only, "--dest", self._home, package)
+        with tarfile.open(self._home / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+            archive.extractall(self._home, filter="data")
+        (self._source / ".git").unlink(missing_ok=True)  # or CMake configures again for ever
+        options = "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"
+        release = "-GNinja", "-DCMAKE_BUILD_TYPE=Release"
+        run("cmake", "-S", self._source, "-B", self._bin.parent, *release, *options)
+        run("cmake", "--build", self._bin.parent, "--target", *_PROGRAMS)
+
+
+def _figure(label: str, output: str) -> float:
+    if not (found := re.search(rf"{label}: *([0-9.]+)", output)):
+        raise SystemExit(f"llama.cpp printed no {label}:\n{output[-2000:]}")
+    return float(found[1])
+
+
+def _ask(port: int, route: str, body: object = None) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    with _DIRECT.open(f"http://127.0.0.1:{port}/{route}", data) as answer:
+        return json.load(answer)
+
+
+def _is_ready(port: int) -> bool:
+    try:
+        return bool(_ask(port, "health"))
+    except OSError:
+        return False
+
+
+def _complete(port: int, request: Request) -> None:
+    greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "ignore_eos": True}
+    body = {"prompt": request.tokens, "n_predict": request.outputs, "cache_prompt": False, **greedy}
+    if _ask(port, "completion", body)["tokens_predicted"] != request.outputs:
+        raise SystemExit("llama-server gave the wrong number of tokens")

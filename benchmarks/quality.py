@@ -1,0 +1,60 @@
+"""What quantising costs here and in llama.cpp: python -m benchmarks.quality TEXT"""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks.peers.environment import peers_option
+from benchmarks.peers.llama_cpp import FORMATS, LlamaCpp
+from benchmarks.workloads import (
+    DEFAULT_MODEL,
+    Checkpoint,
+    bench_command,
+    default_threads,
+    width_flags,
+)
+from tierline.bench.accuracy import DEFAULT_WINDOW
+
+_WIDTHS = ["int8", "int4"]
+
+
+def _ours(checkpoint: Checkpoint, text: Path, *flags: str) -> tuple[float, float, dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        files = "--text", text, "--report_json", (path := Path(folder, "report.json"))
+        command = bench_command(
+            str(checkpoint.folder), "accuracy", "--backend=native", *files, *flags
+        )
+        subprocess.run(command, check=True, capture_output=True)
+        report = json.loads(path.read_text())
+    accuracy = report["accuracy"]
+    return accuracy["mean_kl_divergence"], accuracy["top_token_agreement"], report["chosen"]
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("text", type=click.Path(path_type=Path, exists=True, dir_okay=False))
+@click.option("--model", default=DEFAULT_MODEL)
+@peers_option
+def quality(text: Path, model: str, peers: Path) -> None:
+    """Each engine is compared with its own 16-bit model, on the same tokens."""
+    checkpoint = Checkpoint(model)
+    llama = LlamaCpp(peers, checkpoint, default_threads())
+    print(
+        f"| {checkpoint.label} | Mean KL divergence | Same top token | Weights |\n|---|---|---|---|"
+    )
+    row = "| {} | {:.2g} | {:.1%} | {:.0f} MB |".format
+    for width, theirs in zip(
+        _WIDTHS, llama.divergences(text, DEFAULT_WINDOW, _WIDTHS), strict=True
+    ):
+        *ours, chosen = _ours(checkpoint, text, *width_flags(width))
+        print(row(width, *ours, chosen["weight_bytes"] / 1e6))
+        print(row(f"llama.cpp {FORMATS[width]}", *theirs, llama.weight_bytes(width) / 1e6))
+    *ours, chosen = _ours(checkpoint, text, "--set", "kv_cache_config.dtype=int8")
+    print(row("int8 KV cache", *ours, chosen["weight_bytes"] / 1e6))
+
+
+if __name__ == "__main__":
+    quality()
