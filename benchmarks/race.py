@@ -13,7 +13,7 @@ import click
 from benchmarks.ceiling import least_seconds, measure_limits
 from benchmarks.peers.environment import peers_option
 from benchmarks.peers.libraries import CTranslate2, OpenVino, Transformers
-from benchmarks.peers.llama_cpp import LlamaCpp
+from benchmarks.peers.llama_cpp import LLAMA_CPP, LlamaCpp
 from benchmarks.race_report import OURS, publish
 from benchmarks.workloads import (
     BATCH,
@@ -73,6 +73,22 @@ def _in_turn(entrants: list[Entrant], workload: Workload, rounds: int) -> list[d
     return [{"engine": e.engine, "mode": e.mode, "rates": own} for e, own in rates.items()]
 
 
+def _worth_racing(entrants: list[Entrant], earlier: dict[str, Any] | None) -> list[Entrant]:
+    """Leaves out the peers that trailed on the small model, but never all of llama.cpp."""
+    if earlier is None:
+        return entrants
+    rates = {(e["engine"], e["mode"]): max(e["rates"]) for e in earlier["entrants"]}
+    ours, *peers = entrants
+
+    def contends(entrant: Entrant) -> bool:
+        rivals = [e for e in peers if entrant.engine != LLAMA_CPP or e.engine == LLAMA_CPP]
+        return rates[entrant.engine, entrant.mode] >= _CONTENDING * max(
+            rates[e.engine, e.mode] for e in rivals
+        )
+
+    return [ours, *filter(contends, peers)]
+
+
 @click.command(context_settings={"show_default": True})
 @click.option("--model", "models", multiple=True, help="Race only these. Any model will do.")
 @click.option("--width", "widths", multiple=True, type=click.Choice(WIDTHS))
@@ -109,6 +125,9 @@ def race(
             entrants = [ours, *(entrant for peer in installed for entrant in peer.entrants(width))]
             for workload in [by_name[name] for name in workloads] or heat.workloads:
                 limits = measure_limits(threads)
+                scouted = heat.model in known and heat.model != DEFAULT_MODEL
+                earlier = cells.get(f"{Path(DEFAULT_MODEL).name} {width} {workload.name}")
+                field = _worth_racing(entrants, earlier if scouted else None)
                 cells[f"{checkpoint.label} {width} {workload.name}"] = {
                     "model": checkpoint.label.removesuffix("-Instruct").removesuffix("-instruct"),
                     "width": width,
@@ -116,7 +135,7 @@ def race(
                     "machine": f"{threads} threads of {machine.processor_name()}",
                     "limits": limits,
                     "ceiling": workload.rate(least_seconds(spec, workload, width, limits)),
-                    "entrants": _in_turn(entrants, workload, rounds),
+                    "entrants": _in_turn(field, workload, rounds),
                 }
                 saved.write_text(json.dumps(cells))
     if not cells:

@@ -30,7 +30,6 @@ class Buffer {
   }
 
  private:
-  static constexpr size_t kLineBytes = 64;
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };

@@ -76,9 +76,8 @@ std::vector<Outcome> Executor::run(const Step& step) {
       }
       pass_.rows.push_back({span->position + offset, &step.blocks[span->first_block], offset > 0});
     }
-    run_body();
-
     const auto in_pass = [&](size_t i) { return i < step.draws.size() && step.draws[i].row < end; };
+    run_body(in_pass(draw));
     while (in_pass(draw)) {
       int count = 1;
       while (count < limits_.head_rows && in_pass(draw + count)) ++count;
@@ -97,11 +96,17 @@ std::vector<Cost> Executor::take_profile() {
   return profile_.take();
 }
 
-void Executor::run_body() {
+void Executor::run_body(bool has_draws) {
+  std::span body(program_.body);
+  // What follows the model's last keys and values only leads to logits.
+  while (!has_draws && !program_.head.empty() && !body.empty() &&
+         !std::holds_alternative<RopeStore>(body.back())) {
+    body = body.first(body.size() - 1);
+  }
   attention_.prepare(pass_);
   pool_.run([&](Worker& worker) {
     profile_.measure(worker, 0, [&] { rope_.prepare(worker, pass_); });
-    walk(worker, program_.body, 0, pass_.size());
+    walk(worker, body, 0, pass_.size());
   });
 }
 
@@ -137,7 +142,7 @@ void Executor::draw_row(Worker& worker, const Step& step, size_t index, int row,
       pass_.rows[selected_rows_[row]].position, outcome);
 }
 
-void Executor::walk(Worker& worker, const std::vector<Operation>& operations, size_t first_entry,
+void Executor::walk(Worker& worker, std::span<const Operation> operations, size_t first_entry,
                     int rows) {
   for (size_t index = 0; index < operations.size(); ++index) {
     const auto run = [&](const auto& op) {

@@ -50,9 +50,9 @@ class Executor {
   std::vector<Cost> take_profile();
 
  private:
-  void run_body();
+  void run_body(bool has_draws);
   void run_head(const Step& step, int first_row, size_t first_draw, std::span<Outcome> outcomes);
-  void walk(Worker& worker, const std::vector<Operation>& operations, size_t first_entry, int rows);
+  void walk(Worker& worker, std::span<const Operation> operations, size_t first_entry, int rows);
   void draw_row(Worker& worker, const Step& step, size_t index, int row, Outcome& outcome);
   Range own(int rows) const { return program_.shard.cut(program_.shard.rows, rows); }
   template <class Visit>

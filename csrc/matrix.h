@@ -8,6 +8,7 @@ namespace tierline {
 
 // The logical vector width. Panels and reductions use it whatever the hardware's width is.
 constexpr int kLanes = 16;
+constexpr int kLineBytes = 64;
 
 enum class Dtype { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
 

@@ -10,7 +10,7 @@ namespace tierline {
 namespace {
 
 // The sizes are odd so that every tail is taken.
-constexpr int kRows = 7, kWidth = 69, kStride = 80, kOutputs = kTilePanels * kLanes;
+constexpr int kRows = 7, kManyRows = 19, kWidth = 69, kStride = 80, kOutputs = kTilePanels * kLanes;
 
 std::vector<float> noise(size_t count) {
   std::vector<float> values(count);
@@ -50,7 +50,7 @@ void probe_linear(const Kernels& kernels, Dtype dtype, std::vector<float> source
 void probe_attention(const Kernels& kernels, Dtype dtype, const std::vector<float>& source,
                      std::vector<float>& results) {
   constexpr int kBlockTokens = 32, kBlockSize = 2 * kBlockTokens * kWidth;
-  std::vector<uint16_t> cache(kBlockSize + kLanes), key_panels(kTilePanels * kLanes * kWidth);
+  std::vector<uint16_t> cache(kBlockSize + kLanes);
   if (dtype == Dtype::kInt8) {
     auto* bytes = reinterpret_cast<int8_t*>(cache.data());
     results.push_back(kernels.quantize_head(source.data(), kBlockSize - 3, bytes));
@@ -60,20 +60,34 @@ void probe_attention(const Kernels& kernels, Dtype dtype, const std::vector<floa
   } else {
     kernels.narrow(source.data(), kBlockSize - 3, cache.data());
   }
-  const float* queries[kRows];
-  int32_t lengths[kRows];
+  const float* queries[kManyRows];
+  int32_t lengths[kManyRows];
   const int32_t blocks[] = {0};
-  std::vector<float> scores(kRows * kScoreStride), output(2 * (kRows + 1) * kStride);
+  std::vector<float> panels(panel_floats(kWidth));
+  std::vector<float> output(2 * (kManyRows + 1) * kStride);
   Partial partials[2];
   for (int half = 0; half < 2; ++half) {
-    for (int row = 0; row < kRows; ++row) {
+    const int rows = half ? kManyRows : kRows;
+    for (int row = 0; row < rows; ++row) {
       queries[row] = source.data() + row * kStride + half;
-      lengths[row] = 13 + 3 * row;
+      lengths[row] = 13 + row;
     }
-    float* base = output.data() + half * (kRows + 1) * kStride;
-    partials[half] = {base, base + kLanes, {base + kStride, kStride}};
-    kernels.attend({queries, lengths, kRows, kWidth, 0.9f, dtype, cache.data(), 0, kBlockTokens,
-                    blocks, 0, scores.data(), key_panels.data(), partials[half]});
+    float* base = output.data() + half * (kManyRows + 1) * kStride;
+    partials[half] = {base, base + 2 * kLanes, {base + kStride, kStride}};
+    const Piece piece{reinterpret_cast<std::byte*>(cache.data()), blocks, 0, lengths[rows - 1]};
+    kernels.attend({queries,
+                    lengths,
+                    rows,
+                    kWidth,
+                    0.9f,
+                    dtype,
+                    piece,
+                    {},
+                    0,
+                    kBlockTokens,
+
+                    panels.data(),
+                    partials[half]});
   }
   kernels.fold(partials[0], partials[1], kRows, kWidth);
   results.insert(results.end(), output.begin(), output.end());

@@ -48,7 +48,11 @@ void Barrier::arrive_and_wait() {
   generation_.wait(generation);
 }
 
-ThreadPool::ThreadPool(int size) : size_(checked_size(size)), barrier_(size), progress_(size) {
+ThreadPool::ThreadPool(int size)
+    : size_(checked_size(size)),
+      barrier_(size),
+      progress_(size),
+      scratch_(size, kLinearScratchFloats) {
   const auto announce = [&](int outcome) {
     launch_.store(outcome);
     launch_.notify_all();

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "buffer.h"
+
 namespace tierline {
 
 inline double seconds_now() {
@@ -60,6 +62,7 @@ class ThreadPool {
   const int size_;
   Barrier barrier_;
   std::vector<Progress> progress_;
+  Buffer scratch_;  // a row for each thread
   std::vector<std::thread> threads_;
   const std::function<void(Worker&)>* job_ = nullptr;  // null tells the threads to leave
   std::atomic<int> launch_{0};                         // 1 once all threads exist, -1 on failure
@@ -74,6 +77,7 @@ class Worker {
 
   int index() const { return index_; }
   int team_size() const { return pool_.size_; }
+  float* scratch() const { return pool_.scratch_.row(index_); }  // for a LinearCall
   double waited() const { return waited_; }
 
   // For items of like cost. A thread works through a range of its own, so that it reads memory in
@@ -94,6 +98,21 @@ class Worker {
   template <class Visit>
   void share_in_order(int count, Visit visit) {
     drain(0, 0, count, visit);
+    finish_loop();
+  }
+
+  // The same, but visit(item, next) also learns what this thread takes next, or -1. Near the end no
+  // item is taken ahead, so that the threads finish together.
+  template <class Visit>
+  void share_looking_ahead(int count, Visit visit) {
+    std::atomic<int>& taken = pool_.progress_[0].taken[parity_];
+    const auto take = [&] { return taken.fetch_add(1, std::memory_order_relaxed); };
+    for (int item = take(); item < count && !pool_.cancelled();) {
+      const bool ahead = item >= team_size() && item + 4 * team_size() < count;
+      const int next = ahead ? take() : -1;
+      visit(item, next < count ? next : -1);
+      item = ahead ? next : take();
+    }
     finish_loop();
   }
 

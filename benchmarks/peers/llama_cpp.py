@@ -17,6 +17,7 @@ from typing import Any
 from benchmarks.peers.environment import TORCH, Environment
 from benchmarks.workloads import Checkpoint, Entrant, Request, Workload
 
+LLAMA_CPP = "llama.cpp"
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cpp
 FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 _PACKAGES = TORCH, "transformers~=5.27.0", "sentencepiece", "requests", "scikit-build-core"
@@ -36,7 +37,7 @@ class LlamaCpp:
     def entrants(self, width: str) -> list[Entrant]:
         gguf = self.gguf(width)
         return [
-            Entrant("llama.cpp", FORMATS[width], partial(self._seconds, gguf, flash), mode)
+            Entrant(LLAMA_CPP, FORMATS[width], partial(self._seconds, gguf, flash), mode)
             for flash, mode in (("on", "flash attention"), ("off", "plain attention"))
         ]
 

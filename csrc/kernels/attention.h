@@ -7,137 +7,187 @@
 namespace tierline {
 namespace {
 
-template <class Element>
-constexpr Dtype kCacheDtype = sizeof(Element) == 1   ? Dtype::kInt8
-                              : sizeof(Element) == 2 ? Dtype::kFloat16
-                                                     : Dtype::kFloat32;
+// For more rows than this, it pays to widen a piece to floats once for all their tiles.
+constexpr int kInPlaceRows = 3 * kTileRows;
 
-template <class Element>
-inline const Element* block_at(const AttentionCall& call, int position) {
-  const size_t block = call.blocks[position >> __builtin_ctz(call.block_tokens)];
-  return static_cast<const Element*>(call.head) + block * (call.block_stride / sizeof(Element));
-}
+// Rows go through scores, softmax and values a tile at a time. Tokens count from the piece's first.
+template <Dtype kDtype, bool kWidened>
+class PieceAttention {
+ public:
+  explicit PieceAttention(const AttentionCall& call) : call_(call) {}
 
-// The keys of kLanes positions as a panel. Blocks shorter than that are gathered into `spare`.
-template <class Element>
-inline const Element* key_panel(const AttentionCall& call, int position, int end, Element* spare) {
-  const int tokens = call.block_tokens;
-  if (tokens >= kLanes)
-    return block_at<Element>(call, position) + (position & (tokens - 1)) * call.head_dim;
-  for (int lane = 0; lane < kLanes && position + lane < end; lane += tokens) {
-    const Element* keys = block_at<Element>(call, position + lane);
-    for (int d = 0; d < call.head_dim; ++d) {
-      for (int t = 0; t < tokens; ++t) spare[d * kLanes + lane + t] = keys[d * tokens + t];
-    }
-  }
-  return spare;
-}
-
-// Lanes past a row's length get scores from stale keys; nothing reads them.
-template <class Element>
-inline void score_keys(const AttentionCall& call) {
-  const int length = call.lengths[call.row_count - 1];
-  Tile tile;
-  tile.end = call.head_dim;
-  tile.step = kLanes * sizeof(Element);
-  tile.ahead = reinterpret_cast<uintptr_t>(call.scores);
-  // The values lie at a fixed distance behind their keys and are needed next.
-  if (call.row_count <= kTileRows) {
-    tile.stream_distance = call.block_tokens * call.head_dim * sizeof(Element);
-  }
-  for (int token = 0; token < length; token += kTilePanels * kLanes) {
-    const int panels = smaller(kTilePanels, ceil_div(length - token, kLanes));
-    for (int p = 0; p < panels; ++p) {
-      tile.panels[p] = reinterpret_cast<const std::byte*>(
-          key_panel(call, call.first_position + token + p * kLanes, call.first_position + length,
-                    static_cast<Element*>(call.key_panels) + p * kLanes * call.head_dim));
-    }
-    for_each_tile(call.row_count, [&](int first, int count) {
-      for (int r = 0; r < count; ++r) tile.rows[r] = call.queries[first + r];
-      tile.sums = {call.scores + first * kScoreStride + token, kScoreStride};
-      multiply<kCacheDtype<Element>>(tile, count, panels);
+  void run() {
+    find_keys();
+    find_values();
+    if (kDtype == Dtype::kInt8) gather_scales();
+    for_each_tile(call_.row_count, [&](int first, int count) {
+      score(first, count);
+      soften(first, count);
+      weigh(first, count);
     });
   }
-}
 
-template <class Element>
-inline void weigh_values(const AttentionCall& call) {
-  const auto* head = static_cast<const Element*>(call.head);
-  const int run_tokens = smaller(call.block_tokens, kPieceTokens);
-  ptrdiff_t run_offsets[kPieceTokens];
-  for (int run = 0; run * run_tokens < call.lengths[call.row_count - 1]; ++run) {
-    const int position = call.first_position + run * run_tokens;
-    const int slot = call.block_tokens + (position & (call.block_tokens - 1));
-    run_offsets[run] =
-        (block_at<Element>(call, position) + slot * call.head_dim - head) * sizeof(Element);
+ private:
+  static constexpr ptrdiff_t kBytes = element_bytes(kDtype), kPanelRowBytes = kLanes * kBytes;
+  static constexpr Dtype kPanelDtype = kWidened ? Dtype::kFloat32 : kDtype;
+
+  const std::byte* block(const Piece& piece, int token) const {
+    const int index = (piece.first_position + token) >> __builtin_ctz(tokens_);
+    return piece.head + piece.blocks[index] * call_.block_stride;
   }
-  Tile tile;
-  tile.step = call.head_dim * sizeof(Element);
-  tile.run_offsets = run_offsets;
-  tile.run_shift = __builtin_ctz(run_tokens);
-  tile.ahead = reinterpret_cast<uintptr_t>(call.scores);
-  const Rows& values = call.result.values;
+  int slot(const Piece& piece, int token) const {
+    return (piece.first_position + token) & (tokens_ - 1);
+  }
+  // For a token at the start of a panel or a block.
+  const std::byte* keys(const Piece& piece, int token) const {
+    return block(piece, token) + slot(piece, token) * row_bytes_;
+  }
+  const std::byte* values(int token) const { return keys(call_.piece, token) + keys_to_values_; }
+  float* wide_values(int dim) const { return call_.panels + (size_ + dim) * kPieceTokens; }
 
-  for (int dim = 0; dim < call.head_dim; dim += kTilePanels * kLanes) {
-    const int panels = smaller(kTilePanels, ceil_div(call.head_dim - dim, kLanes));
-    for (int p = 0; p < panels; ++p) {
-      tile.panels[p] = reinterpret_cast<const std::byte*>(head + dim + p * kLanes);
+  // Blocks that are shorter than a panel are gathered into one.
+  void find_keys() {
+    for (int token = 0; token < length_; token += kLanes) {
+      float* wide = call_.panels + token * size_;
+      auto* spare = reinterpret_cast<std::byte*>(wide);
+      const std::byte* panel = tokens_ < kLanes ? spare : keys(call_.piece, token);
+      for (int lane = 0; tokens_ < kLanes && lane < smaller(kLanes, length_ - token);
+           lane += tokens_) {
+        const std::byte* from = keys(call_.piece, token + lane);
+        for (int d = 0; d < size_; ++d, from += tokens_ * kBytes) {
+          __builtin_memcpy(spare + (d * kLanes + lane) * kBytes, from, tokens_ * kBytes);
+        }
+      }
+      // Backwards, since a gathered panel is widened in place.
+      for (int d = size_ - 1; kWidened && d >= 0; --d) {
+        store(wide + d * kLanes, load_panel_row<kDtype>(panel + d * kPanelRowBytes));
+      }
+      key_panels_[token / kLanes] = kWidened ? spare : panel;
     }
-    for_each_tile(call.row_count, [&](int first, int count) {
+  }
+
+  void find_values() {
+    for (int first = 0, run = 0; first < length_; first += run_tokens_, ++run) {
+      const std::byte* from = values(first);
+      // While a run is read, the next piece's keys are fetched.
+      runs_[run] = {from - call_.piece.head,
+                    first < call_.next.length ? keys(call_.next, first) - from : 0};
+      for (int token = first; kWidened && token < smaller(first + run_tokens_, length_);
+           ++token, from += row_bytes_) {
+        for (int dim = 0; dim < size_; dim += kLanes) {
+          store(wide_values(dim) + token * kLanes, load_panel_row<kDtype>(from + dim * kBytes));
+        }
+      }
+    }
+  }
+
+  void gather_scales() {
+    for (int first = 0; first < length_; first += run_tokens_) {
+      const std::byte* from = block(call_.piece, first) + 2 * keys_to_values_ +
+                              slot(call_.piece, first) * sizeof(float);
+      __builtin_memcpy(key_scales_ + first, from, run_tokens_ * sizeof(float));
+      __builtin_memcpy(value_scales_ + first, from + tokens_ * sizeof(float),
+                       run_tokens_ * sizeof(float));
+    }
+  }
+
+  // Over a widened piece's tiles, the next piece is fetched a panel at a time, keys and then
+  // values.
+  void fetch_ahead(Tile& tile) {
+    const int token = fetched_ / 2 * kLanes;
+    const bool left = token < call_.next.length;
+    const void* from =
+        left ? keys(call_.next, token) + fetched_++ % 2 * keys_to_values_ : tile.panels[0];
+    tile.ahead = reinterpret_cast<uintptr_t>(from) - kPanelRowBytes;
+    tile.ahead_step = left ? kPanelRowBytes : 0;
+  }
+
+  // Lanes past a row's length get scores from stale keys; nothing reads them.
+  void score(int first, int count) {
+    const int panels = ceil_div(call_.lengths[first + count - 1], kLanes);
+    Tile tile;
+    tile.end = size_;
+    tile.distance = keys_to_values_;
+    for (int r = 0; r < count; ++r) tile.rows[r] = call_.queries[first + r];
+    for (int done = 0; done < panels; done += kTilePanels) {
+      const int at_once = smaller(kTilePanels, panels - done);
+      for (int p = 0; p < at_once; ++p) tile.panels[p] = key_panels_[done + p];
+      tile.sums = {scores_[0] + done * kLanes, kScoreStride};
+      if (kWidened) fetch_ahead(tile);
+      multiply<kPanelDtype, kWidened ? Walk::kShared : Walk::kStreaming>(tile, count, at_once);
+    }
+  }
+
+  static void apply_scales(const float* scales, int length, float* scores) {
+    for (int i = 0; kDtype == Dtype::kInt8 && i < length; i += kLanes) {
+      store(scores + i, load(scores + i) * load_up_to(scales + i, length - i, 0));
+    }
+  }
+
+  void soften(int first, int count) {
+    const int32_t* lengths = call_.lengths + first;
+    float largest[kTileRows];
+    for (int r = 0; r < count; ++r) {
+      apply_scales(key_scales_, lengths[r], scores_[r]);
+      largest[r] = maximum(scores_[r], lengths[r]);
+    }
+    for (int r = 0; r < count; ++r) {
+      call_.result.maxima[first + r] = largest[r] * call_.scale;
+      call_.result.sums[first + r] =
+          exponentiate(scores_[r], largest[r], call_.scale, lengths[r], scores_[r]);
+      apply_scales(value_scales_, lengths[r], scores_[r]);
+    }
+  }
+
+  void weigh(int first, int count) {
+    const Rows& sums = call_.result.values;
+    Tile tile;
+    tile.runs = runs_;
+    tile.run_shift = __builtin_ctz(run_tokens_);
+    tile.step = row_bytes_;
+    tile.ahead = reinterpret_cast<uintptr_t>(scores_);
+    for (int dim = 0; dim < size_; dim += kTilePanels * kLanes) {
+      const int panels = smaller(kTilePanels, ceil_div(size_ - dim, kLanes));
+      for (int p = 0, own = dim; p < panels; ++p, own += kLanes) {
+        tile.panels[p] = kWidened ? reinterpret_cast<std::byte*>(wide_values(own))
+                                  : call_.piece.head + own * kBytes;
+      }
       // Rows leave the tile as their contexts end, so no masked value is ever multiplied.
       tile.end = 0;
-      for (int row = first; row < first + count; ++row) {
-        if (call.lengths[row] == tile.end) continue;
+      for (int row = 0; row < count; ++row) {
+        if (call_.lengths[first + row] == tile.end) continue;
         tile.begin = tile.end;
-        tile.end = call.lengths[row];
-        const int left = first + count - row;
-        for (int r = 0; r < left; ++r) tile.rows[r] = call.scores + (row + r) * kScoreStride;
-        tile.sums = {values.data + row * values.stride + dim, values.stride};
-        multiply<kCacheDtype<Element>>(tile, left, panels);
+        tile.end = call_.lengths[first + row];
+        tile.continues = tile.begin > 0;
+        for (int r = row; r < count; ++r) tile.rows[r - row] = scores_[r];
+        tile.sums = {sums.data + (first + row) * sums.stride + dim, sums.stride};
+        multiply<kPanelDtype, kWidened ? Walk::kShared : Walk::kRuns>(tile, count - row, panels);
       }
-    });
-  }
-}
-
-// Multiplies each row's scores by the scales of an int8 cache's keys, or of its values.
-inline void apply_scales(const AttentionCall& call, bool of_values) {
-  const int length = call.lengths[call.row_count - 1], tokens = call.block_tokens;
-  const int run_tokens = smaller(tokens, kPieceTokens);
-  float scales[kPieceTokens];
-  for (int first = 0; first < length; first += run_tokens) {
-    const int position = call.first_position + first;
-    const int8_t* end_of_values = block_at<int8_t>(call, position) + 2 * tokens * call.head_dim;
-    const int slot = of_values * tokens + (position & (tokens - 1));
-    __builtin_memcpy(scales + first, end_of_values + slot * sizeof(float),
-                     run_tokens * sizeof(float));
-  }
-  for (int token = 0; token < length; token += kLanes) {
-    const Vec factors = load_up_to(scales + token, length - token, 0);
-    for (int row = 0; row < call.row_count; ++row) {
-      float* scores = call.scores + row * kScoreStride + token;
-      store(scores, load(scores) * factors);
     }
   }
-}
 
-template <class Element>
+  static constexpr int kScoreStride = kPieceTokens + kLanes;
+  const AttentionCall& call_;
+  const int length_ = call_.piece.length, size_ = call_.head_dim, tokens_ = call_.block_tokens;
+  const int run_tokens_ = smaller(tokens_, kPieceTokens);
+  const ptrdiff_t row_bytes_ = size_ * kBytes, keys_to_values_ = tokens_ * row_bytes_;
+  int fetched_ = 0;
+  const std::byte* key_panels_[kPieceTokens / kLanes];
+  Run runs_[kPieceTokens];
+  float key_scales_[kPieceTokens], value_scales_[kPieceTokens];
+  alignas(kLineBytes) float scores_[kTileRows][kScoreStride];
+};
+
+template <Dtype kDtype>
 void attend_to(const AttentionCall& call) {
-  constexpr bool kScaled = kCacheDtype<Element> == Dtype::kInt8;
-  score_keys<Element>(call);
-  if (kScaled) apply_scales(call, false);
-  for (int row = 0; row < call.row_count; ++row) {
-    float* scores = call.scores + row * kScoreStride;
-    const float largest = maximum(scores, call.lengths[row]);
-    call.result.maxima[row] = largest * call.scale;
-    call.result.sums[row] = exponentiate(scores, largest, call.scale, call.lengths[row], scores);
-  }
-  if (kScaled) apply_scales(call, true);
-  weigh_values<Element>(call);
+  if (call.row_count > kInPlaceRows) return PieceAttention<kDtype, true>(call).run();
+  PieceAttention<kDtype, false>(call).run();
 }
 
 void attend(const AttentionCall& call) {
-  if (call.dtype == Dtype::kInt8) return attend_to<int8_t>(call);
-  call.dtype == Dtype::kFloat16 ? attend_to<uint16_t>(call) : attend_to<float>(call);
+  if (call.dtype == Dtype::kInt8) return attend_to<Dtype::kInt8>(call);
+  call.dtype == Dtype::kFloat16 ? attend_to<Dtype::kFloat16>(call)
+                                : attend_to<Dtype::kFloat32>(call);
 }
 
 void fold(const Partial& total, const Partial& piece, int row_count, int head_dim) {

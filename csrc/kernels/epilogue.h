@@ -1,4 +1,5 @@
-// Where a linear layer finds a row, and what it does with the row's products.
+// Where a linear layer finds a tile's rows, and what it does with their products. Rows count from
+// the call's first.
 #pragma once
 
 #include "kernels/table.h"
@@ -7,31 +8,57 @@
 namespace tierline {
 namespace {
 
-// Rows count from the call's first.
-inline const float* input_row(const LinearCall& call, int row) {
-  row += call.first_row;
-  return call.input.data + (call.input_rows ? call.input_rows[row] : row) * call.input.stride;
+constexpr int kSumStride = kTilePanels * kLanes;
+
+inline void find_rows(const LinearCall& call, int first, int count, const float** rows,
+                      int column = 0) {
+  const Rows input = call.input;
+  const int32_t* const chosen = call.input_rows;
+  for (int row = call.first_row + first; count > 0; --count, ++row) {
+    *rows++ = input.data + (chosen ? chosen[row] : row) * input.stride + column;
+  }
 }
 
-inline void finish_row(const LinearCall& call, const float* sums, int row) {
-  float* output = call.output.data + (call.first_row + row) * call.output.stride;
-  const auto product = [&](int panel) {
-    const Vec sum = load(sums + panel * kLanes);
-    return call.bias ? sum + load(call.bias + (call.first_panel + panel) * kLanes) : sum;
-  };
-  if (call.epilogue == Epilogue::kGate) {
-    for (int p = 0; p < call.panel_count; p += 2) {
-      const Vec gate = product(p);
-      const Vec silu = gate / (splat(1) + exp(splat(0) - gate));
-      store(output + (call.first_panel + p) / 2 * kLanes, silu * product(p + 1));
-    }
-    return;
+// Calls visit(output, panel, index of its sums) for each vector of the output.
+template <int kPanelsEach, class Visit>
+inline void for_each_output(const LinearCall& call, int first, int count, Visit visit) {
+  const size_t stride = call.output.stride;
+  const int panels = call.panel_count;
+  float* const start = call.output.data + (call.first_row + first) * stride +
+                       call.first_panel / kPanelsEach * kLanes;
+  for (int p = 0; p < panels; p += kPanelsEach) {
+    float* to = start + p / kPanelsEach * kLanes;
+    for (int r = 0; r < count; ++r, to += stride) visit(to, p, r * kSumStride + p * kLanes);
+  }
+}
+
+// Asks for the outputs before they are worked out, since rows lie too far apart to be foreseen.
+inline void prefetch_outputs(const LinearCall& call, int first, int count) {
+  const auto fetch = [](float* to, int, int) { __builtin_prefetch(to, 1); };
+  if (call.epilogue == Epilogue::kGate) return for_each_output<2>(call, first, count, fetch);
+  for_each_output<1>(call, first, count, fetch);
+}
+
+inline void finish_rows(const LinearCall& call, int first, int count, float* sums) {
+  if (call.bias) {
+    const float* bias = call.bias + call.first_panel * kLanes;
+    for_each_output<1>(call, first, count, [=](float*, int p, int at) {
+      store(sums + at, load(sums + at) + load(bias + p * kLanes));
+    });
   }
   const Vec scale = splat(call.scale);
-  for (int p = 0; p < call.panel_count; ++p) {
-    float* to = output + (call.first_panel + p) * kLanes;
-    store(to, call.epilogue == Epilogue::kResidual ? fma(product(p), scale, load(to))
-                                                   : product(p) * scale);
+  if (call.epilogue == Epilogue::kGate) {
+    for_each_output<2>(call, first, count, [=](float* to, int, int at) {
+      const Vec gate = load(sums + at);
+      store(to, gate / (splat(1) + exp(splat(0) - gate)) * load(sums + at + kLanes));
+    });
+  } else if (call.epilogue == Epilogue::kResidual) {
+    for_each_output<1>(call, first, count, [=](float* to, int, int at) {
+      store(to, fma(load(sums + at), scale, load(to)));
+    });
+  } else {
+    for_each_output<1>(call, first, count,
+                       [=](float* to, int, int at) { store(to, load(sums + at) * scale); });
   }
 }
 

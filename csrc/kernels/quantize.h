@@ -54,28 +54,50 @@ void rotate(float* row, int count) {
   }
 }
 
+// Each stage goes over many runs, since one run alone is a long chain of dependent operations.
+template <Dtype kDtype>
+inline void quantize_runs(const float* input, int count, int8_t* bytes, float* groups) {
+  constexpr int kGroupVectors = group_size(kDtype) / kLanes,
+                kRunGroups = kRunVectors / kGroupVectors;
+  const int runs = ceil_div(count, kRun);
+  Vec mixed[kLanes][kRunVectors], largest[kLanes], sums[kLanes * kRunGroups];
+  for (int run = 0; run < runs; ++run) {
+    Vec* x = mixed[run];
+    load_mixed(input + run * kRun, count - run * kRun, x);
+    // A value that is not finite has spread to every lane by now, so it reaches the scale.
+    const Vec high = max(max(x[0], x[1]), max(x[2], x[3])),
+              low = min(min(x[0], x[1]), min(x[2], x[3]));
+    largest[run] = max(high, splat(0) - low);
+  }
+  float limits[kLanes] = {}, inverses[kLanes];
+  for (int run = 0; run < runs; ++run) limits[run] = max_lane(largest[run]);
+  const Vec limit = max(splat(kTiny), load(limits));
+  store(inverses, splat(127) / limit);
+  store(limits, limit * splat(1.0f / (127 * kRun)));  // undoes both sides' transforms too
+  for (int group = 0; group < runs * kRunGroups; ++group) {
+    const int run = group / kRunGroups;
+    Vec sum = splat(0);
+    for (int i = 0; i < kGroupVectors; ++i, bytes += kLanes) {
+      const Vec x = mixed[run][group % kRunGroups * kGroupVectors + i];
+      const Vec code = fma(x, splat(inverses[run]), splat(kRounder));
+      store_low_bytes(bytes, code);
+      sum = sum + (code - splat(kRounder));
+    }
+    sums[group] = sum;
+  }
+  for (int group = 0; group < runs * kRunGroups; ++group) {
+    groups[2 * group] = limits[group / kRunGroups];
+    groups[2 * group + 1] = kRounder - code_offset(kDtype) * sum_lanes(sums[group]);
+  }
+}
+
 template <Dtype kDtype>
 void quantize_input_for(int count, const float* input, float* output) {
-  constexpr int kGroupVectors = group_size(kDtype) / kLanes;
-  auto* bytes = reinterpret_cast<int8_t*>(output);
-  float* group = output + round_up(count, kRun) / 4;
-  for (int first = 0; first < count; first += kRun) {
-    Vec run[kRunVectors], largest = splat(kTiny);
-    load_mixed(input + first, count - first, run);
-    // A value that is not finite has spread to every lane by now, so it reaches the scale.
-    for (const Vec& x : run) largest = max(largest, magnitude(x));
-    const float limit = max_lane(largest);
-    const Vec inverse = splat(127 / limit);
-    for (int i = 0; i < kRunVectors; i += kGroupVectors, group += 2) {
-      Vec sum = splat(0);
-      for (int j = i; j < i + kGroupVectors; ++j) {
-        const Vec code = fma(run[j], inverse, splat(kRounder));
-        store_low_bytes(bytes + first + j * kLanes, code);
-        sum = sum + (code - splat(kRounder));
-      }
-      group[0] = limit * (1.0f / (127 * kRun));  // undoes both sides' transforms too
-      group[1] = kRounder - code_offset(kDtype) * sum_lanes(sum);
-    }
+  float* groups = output + round_up(count, kRun) / 4;
+  for (int first = 0; first < count; first += kLanes * kRun) {
+    quantize_runs<kDtype>(input + first, smaller(kLanes * kRun, count - first),
+                          reinterpret_cast<int8_t*>(output) + first,
+                          groups + 2 * first / group_size(kDtype));
   }
 }
 

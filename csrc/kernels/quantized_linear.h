@@ -11,8 +11,6 @@
 namespace tierline {
 namespace {
 
-constexpr int kLineBytes = 64;
-
 struct IntegerTile {
   const float* rows[kDotRows];
   const std::byte* panels;
@@ -51,12 +49,13 @@ template <Dtype kDtype, bool kStreaming, int kRows, int kPanels>
 #pragma GCC unroll 8
       for (int p = 0; p < kPanels; ++p) dots[r][p].open(rows[r][start_at]);
     }
-#pragma GCC unroll 4
+#pragma GCC unroll kDotUnrolling
     for (int line = 0; line < kLines; ++line, codes += kLineBytes) {
       if (!kStreaming) prefetch(ahead += ahead_step);
 #pragma GCC unroll 2
       for (int half = 0; half < kHalves; ++half, ++k) {
         Quads weights[kPanels];
+        if (half) asm("" ::: "memory");  // reading the bytes again spares their registers
 #pragma GCC unroll 8
         for (int p = 0; p < kPanels; ++p) {
           const std::byte* from = codes + p * panel_size;
@@ -96,9 +95,8 @@ template <Dtype kDtype, bool kStreaming, int kRows, int kPanels>
   }
 }
 
-// A power of two, so that a whole group of panels leaves no remainder.
 constexpr int dot_panels(int rows) {
-  return kDotAccumulators / rows >= 4 ? 4 : kDotAccumulators / rows >= 2 ? 2 : 1;
+  return rows < kDotAccumulators ? smaller(kTilePanels, kDotAccumulators / rows) : 1;
 }
 
 template <Dtype kDtype, bool kStreaming, int kRows, int kPanels = dot_panels(kRows)>
@@ -107,7 +105,7 @@ inline void dot_panels_from(IntegerTile& tile, int first, int end) {
     dot_fixed<kDtype, kStreaming, kRows, kPanels>(tile, first);
   }
   if constexpr (kPanels > 1) {
-    dot_panels_from<kDtype, kStreaming, kRows, kPanels / 2>(tile, first, end);
+    dot_panels_from<kDtype, kStreaming, kRows, kPanels - 1>(tile, first, end);
   }
 }
 
@@ -143,9 +141,10 @@ void quantized_linear_of(const LinearCall& call) {
   }
 
   for_each_tile<kDotRows>(call.row_count, [&](int first, int count) {
-    for (int r = 0; r < count; ++r) tile.rows[r] = input_row(call, first + r);
+    find_rows(call, first, count, tile.rows);
+    prefetch_outputs(call, first, count);
     dot<kDtype>(tile, count, call.panel_count);
-    for (int r = 0; r < count; ++r) finish_row(call, sums + r * kTilePanels * kLanes, first + r);
+    finish_rows(call, first, count, sums);
   });
 }
 

@@ -35,7 +35,12 @@ struct LinearCall {
   Rows output;
   int first_row, row_count;
   int first_panel, panel_count;
+  float* scratch = nullptr;  // kLinearScratchFloats, if there is room to widen weights
 };
+
+// The most inputs that are widened at once, and the most rows that then share them.
+constexpr int kWidenedInputs = 640, kWidenedRows = 516;
+constexpr int kLinearScratchFloats = (kWidenedInputs + kWidenedRows) * kTilePanels * kLanes;
 
 // Attention over part of a context: for each query row, the largest score, the sum of
 // exp(score - largest), and the values weighted by those terms.
@@ -43,6 +48,12 @@ struct Partial {
   float* maxima;  // this and sums are padded to whole vectors
   float* sums;
   Rows values;
+};
+
+struct Piece {
+  const std::byte* head;  // its keys in block 0
+  const int32_t* blocks;
+  int first_position, length;  // the last row sees all of it
 };
 
 // Query rows that share a KV head, against one piece of their context.
@@ -58,16 +69,19 @@ struct AttentionCall {
   int head_dim;
   float scale;
   Dtype dtype;
-  const void* head;     // this head's keys in block 0
+  Piece piece;
+  Piece next;  // what the thread attends to afterwards, for prefetching; it may have no length
   size_t block_stride;  // in bytes
   int block_tokens;     // a power of two
-  const int32_t* blocks;
-  int first_position;
-  float* scores;     // scratch, row_count * kScoreStride
-  void* key_panels;  // scratch, kTilePanels * kLanes * head_dim elements
+  float* panels;        // scratch, panel_floats(head_dim)
   Partial result;
 };
-constexpr int kScoreStride = kPieceTokens + kLanes;
+
+namespace {
+constexpr int panel_floats(int head_dim) {
+  return kPieceTokens * (head_dim + round_up(head_dim, kLanes));
+}
+}  // namespace
 
 struct FloatKernels {
   void (*linear)(const LinearCall& call);

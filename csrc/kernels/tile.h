@@ -10,22 +10,32 @@
 namespace tierline {
 namespace {
 
+// How a tile meets its panels, and what it prefetches meanwhile.
+enum class Walk {
+  kShared,     // other tiles read them too; fetches from `ahead` on, by ahead_step for each k
+  kStreaming,  // it alone reads them; fetches `distance` past each read
+  kRuns,       // as kStreaming, through rows that are `step` apart in scattered runs
+};
+
+// 2^run_shift values of k.
+struct Run {
+  ptrdiff_t offset, distance;
+};
+
 // sums[r][p * kLanes + lane] = the sum over k in [begin, end) of rows[r][k] * panels[p][k][lane].
-// A tile that begins past 0 continues the chains that `sums` already holds.
+// A tile that `continues` adds to the chains that `sums` already holds.
 struct Tile {
   const float* rows[kTileRows];
   const std::byte* panels[kTilePanels];
   int begin = 0, end = 0;
-  ptrdiff_t step = 0;  // bytes from one k to the next in a panel
-  // Panels may be scattered: each run of 2^run_shift values of k has its own byte offset.
-  const ptrdiff_t* run_offsets = nullptr;
-  int run_shift = 30;
+  bool continues = false;
   Rows sums{};
-  // A streaming tile, the only one to read its panels, prefetches this far past each panel read.
-  ptrdiff_t stream_distance = 0;
-  // Any other tile prefetches from this address on, advancing by ahead_step for each k.
   uintptr_t ahead = 0;
   size_t ahead_step = 0;
+  ptrdiff_t distance = 0;
+  const Run* runs = nullptr;
+  int run_shift = 0;
+  ptrdiff_t step = 0;
 };
 
 template <Dtype kDtype>
@@ -41,78 +51,92 @@ inline void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-template <Dtype kDtype, bool kStreaming, int kRows, int kPanels>
+template <Dtype kDtype, Walk kWalk, int kRows, int kPanels>
 [[gnu::noinline]] void multiply_fixed(Tile& tile, int first_panel) {
+  constexpr ptrdiff_t kStep = kLanes * element_bytes(kDtype);
   const float* rows[kRows];
   const std::byte* panels[kPanels];
   Vec sums[kRows][kPanels];
-  float* const output = tile.sums.data + first_panel * kLanes;
-  const size_t stride = tile.sums.stride;
-  const ptrdiff_t step = tile.step, distance = tile.stream_distance;
-  const size_t ahead_step = tile.ahead_step;
-  uintptr_t ahead = tile.ahead;
 #pragma GCC unroll 8
   for (int p = 0; p < kPanels; ++p) panels[p] = tile.panels[first_panel + p];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
     rows[r] = tile.rows[r];
+    const float* from = tile.sums.data + r * tile.sums.stride + first_panel * kLanes;
+#pragma GCC unroll 8
+    for (int p = 0; p < kPanels; ++p)
+      sums[r][p] = tile.continues ? load(from + p * kLanes) : splat(0);
+  }
+
+  const auto add = [&](ptrdiff_t k, ptrdiff_t offset,
+                       ptrdiff_t distance) __attribute__((always_inline)) {
+    Vec weights[kPanels];
 #pragma GCC unroll 8
     for (int p = 0; p < kPanels; ++p) {
-      sums[r][p] = tile.begin > 0 ? load(output + r * stride + p * kLanes) : splat(0);
+      weights[p] = load_panel_row<kDtype>(panels[p] + offset);
+      const bool new_line = kWalk == Walk::kStreaming || p * kStep % kLineBytes == 0;
+      if (kWalk != Walk::kShared && new_line) {
+        prefetch(reinterpret_cast<uintptr_t>(panels[p]) + offset + distance);
+      }
     }
-  }
-  for (ptrdiff_t k = tile.begin; k < tile.end;) {
-    const ptrdiff_t run = k >> tile.run_shift, run_begin = run << tile.run_shift;
-    const ptrdiff_t run_end = smaller(tile.end, static_cast<int>((run + 1) << tile.run_shift));
-    ptrdiff_t offset = (tile.run_offsets ? tile.run_offsets[run] : 0) + (k - run_begin) * step;
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec x = splat(rows[r][k]);
+#pragma GCC unroll 8
+      for (int p = 0; p < kPanels; ++p) sums[r][p] = fma(x, weights[p], sums[r][p]);
+    }
+  };
+  ptrdiff_t k = tile.begin;
+  if constexpr (kWalk == Walk::kRuns) {
+    const ptrdiff_t step = tile.step, mask = (1 << tile.run_shift) - 1;
+    while (k < tile.end) {
+      const Run run = tile.runs[k >> tile.run_shift];
+      const ptrdiff_t end = smaller(tile.end, static_cast<int>(k | mask) + 1);
+      for (ptrdiff_t offset = run.offset + (k & mask) * step; k < end; ++k, offset += step) {
+        add(k, offset, run.distance);
+      }
+    }
+  } else {
+    const ptrdiff_t end = tile.end, distance = tile.distance;
+    const size_t ahead_step = tile.ahead_step;
+    uintptr_t ahead = tile.ahead;
     do {
-      Vec weights[kPanels];
-#pragma GCC unroll 8
-      for (int p = 0; p < kPanels; ++p) {
-        weights[p] = load_panel_row<kDtype>(panels[p] + offset);
-        if (kStreaming) prefetch(reinterpret_cast<uintptr_t>(panels[p]) + offset + distance);
-      }
-      if (!kStreaming) prefetch(ahead += ahead_step);
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-        const Vec x = splat(rows[r][k]);
-#pragma GCC unroll 8
-        for (int p = 0; p < kPanels; ++p) sums[r][p] = fma(x, weights[p], sums[r][p]);
-      }
-      offset += step;
-    } while (++k < run_end);
+      add(k, k * kStep, distance);
+      if (kWalk == Walk::kShared) prefetch(ahead += ahead_step);
+    } while (++k < end);
+    tile.ahead = ahead;
   }
-  tile.ahead = ahead;
+
+  asm("" ::: "memory");  // or the addresses below are kept through the loop
+  float* to = tile.sums.data + first_panel * kLanes;
+  const size_t stride = tile.sums.stride;
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < kRows; ++r, to += stride) {
 #pragma GCC unroll 8
-    for (int p = 0; p < kPanels; ++p) store(output + r * stride + p * kLanes, sums[r][p]);
+    for (int p = 0; p < kPanels; ++p) store(to + p * kLanes, sums[r][p]);
   }
 }
 
 // How many panels the target's registers hold beside this many rows.
-constexpr int panels_at_once(int rows) { return smaller(kTilePanels, kAccumulators / rows); }
-
-template <Dtype kDtype, bool kStreaming, int kRows, int kPanels = panels_at_once(kRows)>
-inline void multiply_panels(Tile& tile, int first, int end) {
-  for (; first + kPanels <= end; first += kPanels) {
-    multiply_fixed<kDtype, kStreaming, kRows, kPanels>(tile, first);
-  }
-  if constexpr (kPanels > 1) {
-    multiply_panels<kDtype, kStreaming, kRows, kPanels - 1>(tile, first, end);
-  }
+constexpr int panels_at_once(int rows) {
+  return rows < kAccumulators ? smaller(kTilePanels, kAccumulators / rows) : 1;
 }
 
-template <Dtype kDtype, int kRows = kTileRows>
+template <Dtype kDtype, Walk kWalk, int kRows, int kPanels = panels_at_once(kRows)>
+inline void multiply_panels(Tile& tile, int first, int end) {
+  for (; first + kPanels <= end; first += kPanels) {
+    multiply_fixed<kDtype, kWalk, kRows, kPanels>(tile, first);
+  }
+  if constexpr (kPanels > 1) multiply_panels<kDtype, kWalk, kRows, kPanels - 1>(tile, first, end);
+}
+
+// The tile has at least one k.
+template <Dtype kDtype, Walk kWalk, int kRows = kTileRows>
 inline void multiply(Tile& tile, int row_count, int panel_count) {
   if constexpr (kRows > 1) {
-    if (row_count < kRows) return multiply<kDtype, kRows - 1>(tile, row_count, panel_count);
+    if (row_count < kRows) return multiply<kDtype, kWalk, kRows - 1>(tile, row_count, panel_count);
   }
-  if (tile.stream_distance != 0) {
-    multiply_panels<kDtype, true, kRows>(tile, 0, panel_count);
-  } else {
-    multiply_panels<kDtype, false, kRows>(tile, 0, panel_count);
-  }
+  multiply_panels<kDtype, kWalk, kRows>(tile, 0, panel_count);
 }
 
 // Calls visit(first, count) for tiles of nearly equal height; a short last tile would leave the

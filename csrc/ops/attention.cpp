@@ -5,8 +5,8 @@
 namespace tierline {
 namespace {
 
-// Query rows that share one read of the keys and values.
-constexpr int kTaskRows = 8 * kTileRows;
+// Query rows that share one read of the keys and values: many, while that leaves tasks enough.
+constexpr int kFewestTaskRows = 8 * kTileRows, kMostTaskRows = 32 * kTileRows;
 // With fewer tasks than this for each thread, their pieces are shared out.
 constexpr int kTasksPerThread = 4;
 constexpr int kSharedPartialFloats = 4 << 20;
@@ -19,21 +19,23 @@ PagedAttention::PagedAttention(const Kernels& kernels, const Program& program, c
       program_(program),
       cache_(cache),
       group_(program.query_group(cache.kv_heads)),
-      task_tokens_(std::max(1, kTaskRows / group_)),
+      task_tokens_(std::max(1, kMostTaskRows / group_)),
       shared_partials_(1, kSharedPartialFloats) {
   const int rows = task_tokens_ * group_;
   for (int thread = 0; thread < threads; ++thread) {
-    scratch_.push_back({Buffer(1, rows * kScoreStride), Buffer(2, partial_size(rows)),
-                        Buffer(1, kTilePanels * kLanes * cache.head_dim),
+    scratch_.push_back({Buffer(2, partial_size(rows)), Buffer(1, panel_floats(cache.head_dim)),
                         std::vector<const float*>(rows), std::vector<int32_t>(rows)});
   }
 }
 
 void PagedAttention::prepare(const Pass& pass) {
   tasks_.clear();
+  const int even =
+      pass.size() * cache_.kv_heads / (kTasksPerThread * static_cast<int>(scratch_.size()));
+  const int most_tokens = std::clamp(even, kFewestTaskRows / group_, task_tokens_);
   for (int first = 0, end; first < pass.size(); first = end) {
     end = first + 1;
-    while (end < pass.size() && end - first < task_tokens_ && pass.rows[end].continues &&
+    while (end < pass.size() && end - first < most_tokens && pass.rows[end].continues &&
            pass.rows[end].position % kPieceTokens != 0) {
       ++end;
     }
@@ -77,16 +79,19 @@ void PagedAttention::run(Worker& worker, const Attention& op, const Buffer& head
   if (shared) {
     worker.share_in_order(static_cast<int>(shared_pieces_.size()), [&](int item) {
       const auto [task, piece] = shared_pieces_[item];
-      attend(tasks_[task], piece, op, heads, scratch, shared_partial(tasks_[task], piece));
+      attend(tasks_[task], piece, {}, op, heads, scratch, shared_partial(tasks_[task], piece));
     });
   }
-  worker.share_in_order(static_cast<int>(tasks_.size()), [&](int item) {
+  worker.share_looking_ahead(static_cast<int>(tasks_.size()), [&](int item, int next_item) {
     const Task& task = tasks_[item];
     const int rows = task.rows();
     const auto result_of = [&](int piece) {
       if (shared) return shared_partial(task, piece);
       const Partial result = partial_at(scratch.partials.row(piece == 0 ? 0 : 1), rows);
-      attend(task, piece, op, heads, scratch, result);
+      const Piece next = piece + 1 < task.piece_count() ? piece_of(task, piece + 1, op)
+                         : next_item >= 0               ? piece_of(tasks_[next_item], 0, op)
+                                                        : Piece{};
+      attend(task, piece, next, op, heads, scratch, result);
       return result;
     };
     const Partial total = result_of(0);
@@ -113,8 +118,14 @@ Partial PagedAttention::shared_partial(const Task& task, int piece) {
                     rows);
 }
 
-void PagedAttention::attend(const Task& task, int piece, const Attention& op, const Buffer& heads,
-                            Scratch& scratch, const Partial& result) const {
+Piece PagedAttention::piece_of(const Task& task, int piece, const Attention& op) const {
+  const int first = piece * kPieceTokens;
+  return {cache_.head(0, op.layer, task.kv_head), task.blocks, first,
+          std::min(kPieceTokens, task.position + task.token_count - first)};
+}
+
+void PagedAttention::attend(const Task& task, int piece, const Piece& next, const Attention& op,
+                            const Buffer& heads, Scratch& scratch, const Partial& result) const {
   const int first_position = piece * kPieceTokens;
   int rows = 0;
   for (int token = 0; token < task.token_count; ++token) {
@@ -129,13 +140,11 @@ void PagedAttention::attend(const Task& task, int piece, const Attention& op, co
                    .head_dim = cache_.head_dim,
                    .scale = op.scale,
                    .dtype = cache_.dtype,
-                   .head = cache_.head(0, op.layer, task.kv_head),
+                   .piece = piece_of(task, piece, op),
+                   .next = next,
                    .block_stride = cache_.block_bytes(),
                    .block_tokens = cache_.block_tokens,
-                   .blocks = task.blocks,
-                   .first_position = first_position,
-                   .scores = scratch.scores.row(0),
-                   .key_panels = scratch.key_panels.row(0),
+                   .panels = scratch.panels.row(0),
                    .result = result});
 }
 

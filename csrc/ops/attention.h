@@ -38,8 +38,7 @@ class PagedAttention {
     int task, piece;
   };
   struct Scratch {
-    Buffer scores, partials;
-    Buffer key_panels;
+    Buffer partials, panels;
     std::vector<const float*> queries;
     std::vector<int32_t> lengths;
   };
@@ -47,8 +46,9 @@ class PagedAttention {
   int partial_size(int rows) const;
   Partial partial_at(float* memory, int rows) const;
   Partial shared_partial(const Task& task, int piece);
-  void attend(const Task& task, int piece, const Attention& op, const Buffer& heads,
-              Scratch& scratch, const Partial& result) const;
+  Piece piece_of(const Task& task, int piece, const Attention& op) const;
+  void attend(const Task& task, int piece, const Piece& next, const Attention& op,
+              const Buffer& heads, Scratch& scratch, const Partial& result) const;
   void finish(const Task& task, const Partial& total, const Buffer& output, int first_column) const;
 
   const Kernels& kernels_;

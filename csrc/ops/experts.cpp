@@ -114,6 +114,7 @@ void ExpertMixer::multiply(Worker& worker, const std::vector<Matrix>& weights, E
     const Batch& batch = batches_[item / groups.count()];
     LinearCall call{weights[batch.expert], nullptr,     epilogue, 1, input, input_rows, output,
                     batch.first_slot,      batch.count, 0,        0};
+    call.scratch = worker.scratch();
     groups.select(item % groups.count(), call);
     kernels_.multiply(call);
   });

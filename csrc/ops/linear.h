@@ -35,8 +35,9 @@ class PanelGroups {
 
 // Runs the call for all of its rows and all panels.
 inline void share_linear(Worker& worker, const Kernels& kernels, const LinearCall& whole) {
-  // A band of input rows stays in the second-level cache while the weights stream past it.
-  constexpr int kBandBytes = 384 << 10, kFewestBandRows = 8 * kTileRows;
+  // A band of input rows stays in the second-level cache while the weights stream past it, unless
+  // that would leave too few rows to share each weight.
+  constexpr int kBandBytes = 384 << 10, kFewestBandRows = kWidenedRows / 2;
   if (whole.row_count == 0) return;
   const int band_rows = std::max(kFewestBandRows, kBandBytes / 4 / input_floats(whole.weight));
   const int bands = ceil_div(whole.row_count, band_rows);
@@ -44,6 +45,7 @@ inline void share_linear(Worker& worker, const Kernels& kernels, const LinearCal
   const PanelGroups groups(whole.weight, whole.epilogue, worker.team_size());
   worker.share(ceil_div(whole.row_count, rows_each) * groups.count(), [&](int item) {
     LinearCall call = whole;
+    call.scratch = worker.scratch();
     const int skipped = item / groups.count() * rows_each;
     call.first_row += skipped;
     call.row_count = std::min(rows_each, whole.row_count - skipped);

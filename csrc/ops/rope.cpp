@@ -28,12 +28,13 @@ void Rope::run(Worker& worker, const Pass& pass, const RopeStore& op, const Buff
     float* queries = heads.row(row);
     float* keys = queries + program_.query_heads * size;
     const float* values = keys + cache_.kv_heads * size;
-    for (float* query = queries; query < keys; query += size) {
-      rotate(query, op.query_norm, op.epsilon, row);
-    }
     const int position = pass.rows[row].position;
     const int block = pass.rows[row].blocks[position / cache_.block_tokens];
     const int slot = position % cache_.block_tokens;
+    if (!pass.rows[row].continues || slot % kLanes == 0) prefetch_keys(block, op.layer, slot);
+    for (float* query = queries; query < keys; query += size) {
+      rotate(query, op.query_norm, op.epsilon, row);
+    }
     for (int head = 0; head < cache_.kv_heads; ++head) {
       float* key = keys + head * size;
       rotate(key, op.key_norm, op.epsilon, row);
@@ -47,6 +48,17 @@ void Rope::run(Worker& worker, const Pass& pass, const RopeStore& op, const Buff
       }
     }
   });
+}
+
+// A key touches every line of its panel, and stores alone would wait for them one by one.
+void Rope::prefetch_keys(int block, int layer, int slot) const {
+  const size_t row_bytes = cache_.head_dim * element_bytes(cache_.dtype);
+  const int lanes = std::min(kLanes, cache_.block_tokens);
+  for (int head = 0; head < cache_.kv_heads; ++head) {
+    const std::byte* panel = cache_.head(block, layer, head) + slot / lanes * lanes * row_bytes;
+    for (size_t at = 0; at < lanes * row_bytes; at += kLineBytes)
+      __builtin_prefetch(panel + at, 1, 2);
+  }
 }
 
 void Rope::rotate(float* head, std::span<const float> norm, float epsilon, int row) const {

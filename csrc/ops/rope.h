@@ -20,6 +20,7 @@ class Rope {
   void run(Worker& worker, const Pass& pass, const RopeStore& op, const Buffer& heads) const;
 
  private:
+  void prefetch_keys(int block, int layer, int slot) const;
   void rotate(float* head, std::span<const float> norm, float epsilon, int row) const;
   template <class Element>
   void store(const float* key, const float* value, Element* cached, int slot) const;

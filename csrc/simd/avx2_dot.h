@@ -7,7 +7,7 @@
 namespace tierline {
 namespace {
 
-constexpr int kDotRows = 4, kDotAccumulators = 4;
+constexpr int kDotRows = 4, kDotAccumulators = 4, kDotUnrolling = 4;
 
 struct Quads {
   __m256i low, high;

@@ -7,7 +7,7 @@
 namespace tierline {
 namespace {
 
-constexpr int kDotRows = 4, kDotAccumulators = 8;
+constexpr int kDotRows = 4, kDotAccumulators = 8, kDotUnrolling = 4;
 
 struct Quads {
   __m512i magnitudes;

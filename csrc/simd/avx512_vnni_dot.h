@@ -7,7 +7,7 @@
 namespace tierline {
 namespace {
 
-constexpr int kDotRows = 6, kDotAccumulators = 12;
+constexpr int kDotRows = 6, kDotAccumulators = 24, kDotUnrolling = 16;
 
 using Quads = __m512i;
 

@@ -8,7 +8,7 @@
 namespace tierline {
 namespace {
 
-constexpr int kDotRows = 4, kDotAccumulators = 4;
+constexpr int kDotRows = 4, kDotAccumulators = 4, kDotUnrolling = 4;
 
 struct Quads {
   int8x16_t part[4];

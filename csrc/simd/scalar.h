@@ -8,7 +8,7 @@ namespace tierline {
 namespace {
 
 // How many vectors a tile may keep as running sums.
-constexpr int kAccumulators = 6;
+constexpr int kAccumulators = 1;
 
 struct Vec {
   float lane[kLanes];

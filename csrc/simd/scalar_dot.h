@@ -6,8 +6,8 @@
 namespace tierline {
 namespace {
 
-// The most rows in an integer tile, and how many running sums it may keep.
-constexpr int kDotRows = 2, kDotAccumulators = 2;
+// The most rows in an integer tile, how many running sums it may keep, and how far to unroll it.
+constexpr int kDotRows = 2, kDotAccumulators = 1, kDotUnrolling = 1;
 
 // Four consecutive weights of each of a panel's outputs.
 struct Quads {

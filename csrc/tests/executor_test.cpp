@@ -215,9 +215,10 @@ TEST(threads_take_each_item_once) {
       pool.run([&](Worker& worker) {
         worker.share(count, [&](int item) { ++visits[item]; });
         worker.share_in_order(count, [&](int item) { ++visits[item]; });
+        worker.share_looking_ahead(count, [&](int item, int) { ++visits[item]; });
         worker.share_rows(count, [&](int item) { ++visits[item]; });
       });
-      CHECK(visits == std::vector(count, 3));
+      CHECK(visits == std::vector(count, 4));
     }
   }
 }

@@ -85,9 +85,9 @@ TEST(portable_functions_agree_with_the_c_library) {
 void check_linear(const Matrix& weight, const Buffer& input, int rows) {
   std::vector<float> column(weight.inputs);
   for (const Kernels* kernels : supported_targets()) {
-    const Buffer output(rows, weight.outputs);
+    const Buffer output(rows, weight.outputs), scratch(1, kLinearScratchFloats);
     kernels->linear({weight, nullptr, Epilogue::kStore, 1, input.rows(), nullptr, output.rows(), 0,
-                     rows, 0, ceil_div(weight.outputs, kLanes)});
+                     rows, 0, ceil_div(weight.outputs, kLanes), scratch.row(0)});
     for (int n = 0; n < weight.outputs; ++n) {
       unpack_row(*kernels, weight, n, 1, column.data());
       for (int row = 0; row < rows; ++row) {
@@ -119,6 +119,20 @@ TEST(each_output_is_one_chain_whatever_the_tile) {
       }
     }
   }
+}
+
+TEST(many_rows_of_many_inputs_keep_their_chains) {
+  constexpr int kInputs = kWidenedInputs + 3, kRows = 16 * kTileRows + 1, kOutputs = 17;
+  std::mt19937 random(7);
+  const Buffer input(kRows, kInputs);
+  for (int row = 0; row < kRows; ++row)
+    std::ranges::copy(random_floats(random, kInputs), input.row(row));
+  std::vector<float> source = random_floats(random, kOutputs * kInputs);
+  std::vector<std::byte> packed(matrix_bytes({nullptr, Dtype::kBfloat16, kOutputs, kInputs}));
+  pack_rows(*supported_targets().back(),
+            {reinterpret_cast<std::byte*>(source.data()), Dtype::kFloat32, kOutputs, kInputs},
+            {packed, Dtype::kBfloat16, 0, 1, 0});
+  check_linear({packed.data(), Dtype::kBfloat16, kOutputs, kInputs}, input, kRows);
 }
 
 TEST(packing_reports_what_does_not_fit) {

@@ -35,7 +35,9 @@ def test_the_figures_are_those_of_transformers(accuracy, checkpoint, begins):
     windows = torch.tensor(tokenizer.encode(TEXT).ids[:600]).view(2, 300)
     if begins:
         windows[:, 0] = 256
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, attn_implementation=FLOAT16_CACHE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint, attn_implementation=FLOAT16_CACHE
+    )
     with torch.no_grad():
         p = model(windows).logits[:, 150:-1].log_softmax(-1)
         for weight in model.parameters():

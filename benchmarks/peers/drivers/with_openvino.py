@@ -12,8 +12,10 @@ def _greedy(count: int) -> genai.GenerationConfig:
 
 def load(job: dict[str, Any]) -> Generate:
     scheduler = genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.max_num_batched_tokens = 2, job.get("step_tokens", 256)
-    properties = {"INFERENCE_NUM_THREADS": job["threads"], **job.get("properties", {})}
+    scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 2048
+    properties = {"INFERENCE_NUM_THREADS": job["threads"]}
+    if job["weights"] != "fp16":  # as long as Tierline's groups, and faster than the default of 32
+        properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 64
     pipeline = genai.ContinuousBatchingPipeline(job["model"], scheduler, "CPU", properties)
 
     def generate(prompts: list[list[int]], wanted: list[int]) -> list[int]:
