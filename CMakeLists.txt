@@ -36,21 +36,21 @@ add_library(executor STATIC
   csrc/thread_pool.cpp)
 target_link_libraries(executor PUBLIC options Threads::Threads)
 
-# Compiles one table of kernels against the headers csrc/simd/<simd>.h and <dot>_dot.h, with the
+# Compiles one table of kernels against the headers csrc/simd/<simd>.h and <simd>_dot.h, with the
 # compiler flags that follow.
-function(add_kernels kind name simd dot)
+function(add_kernels kind name simd)
   set(table ${name}_${kind}_kernels)
   add_library(${table} OBJECT csrc/kernels/${kind}_target.cpp)
   target_link_libraries(${table} PRIVATE options)
   target_compile_options(${table} PRIVATE ${ARGN})
   target_compile_definitions(${table} PRIVATE
-    TIERLINE_SIMD_HEADER="simd/${simd}.h" TIERLINE_DOT_HEADER="simd/${dot}_dot.h" TIERLINE_TABLE=${table})
+    TIERLINE_SIMD_HEADER="simd/${simd}.h" TIERLINE_DOT_HEADER="simd/${simd}_dot.h" TIERLINE_TABLE=${table})
   target_sources(executor PRIVATE $<TARGET_OBJECTS:${table}>)
 endfunction()
 
 function(add_kernel_target name)
-  add_kernels(float ${name} ${name} ${name} ${ARGN})
-  add_kernels(integer ${name} ${name} ${name} ${ARGN})
+  add_kernels(float ${name} ${name} ${ARGN})
+  add_kernels(integer ${name} ${name} ${ARGN})
 endfunction()
 
 # The reference needs no speed, and unrolling it would double the build time.
@@ -60,10 +60,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 ${avx2} -mavx512f -mavx512bw)
   add_kernel_target(avx2 ${avx2})
   add_kernel_target(avx512 ${avx512})
-  add_kernels(integer avx512_vnni avx512 avx512_vnni ${avx512} -mavx512vnni)
+  add_kernels(integer avx512_vnni avx512 ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_target(neon)
-  add_kernels(integer neon_dot neon neon -march=armv8.2-a+dotprod)
+  add_kernels(integer neon_dot neon -march=armv8.2-a+dotprod)
 endif()
 
 if(SKBUILD)

@@ -64,9 +64,14 @@ inline void quantize_runs(const float* input, int count, int8_t* bytes, float* g
   for (int run = 0; run < runs; ++run) {
     Vec* x = mixed[run];
     load_mixed(input + run * kRun, count - run * kRun, x);
-    // A value that is not finite has spread to every lane by now, so it reaches the scale.
-    const Vec high = max(max(x[0], x[1]), max(x[2], x[3])),
-              low = min(min(x[0], x[1]), min(x[2], x[3]));
+    // Neighbours' sums must fit a byte too, so that two products always fit 16 bits. A value that
+    // is not finite has spread to every lane by now, so it reaches the scale.
+    Vec high = splat(0), low = splat(0);
+    for (int i = 0; i < kRunVectors; ++i) {
+      const Vec pair = x[i] + swap_lanes<1>(x[i]);
+      high = max(high, max(pair, x[i]));
+      low = min(low, min(pair, x[i]));
+    }
     largest[run] = max(high, splat(0) - low);
   }
   float limits[kLanes] = {}, inverses[kLanes];

@@ -7,14 +7,13 @@
 namespace tierline {
 namespace {
 
-constexpr int kDotRows = 4, kDotAccumulators = 4, kDotUnrolling = 4;
+constexpr int kDotRows = 4, kDotAccumulators = 4, kDotUnrolling = 16;
 
 struct Quads {
   __m256i low, high;
 };
 
-// The byte multiply-add saturates at 16 bits. With int8, the weights' signs move to the inputs to
-// stay under that. With int4, a whole group's sum does.
+// The byte multiply-add gives 16 bits, which hold two int8 products or a whole group of int4 ones.
 template <Dtype kDtype>
 struct Dot {
   static constexpr bool kBytes = kDtype == Dtype::kInt8;
@@ -22,19 +21,17 @@ struct Dot {
   static Quads load(const std::byte* from, int half) {
     const auto decode = [&](int offset) {
       const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset));
-      if (kBytes) return bytes ^ _mm256_set1_epi8(-128);
-      return (half ? _mm256_srli_epi16(bytes, 4) : bytes) & _mm256_set1_epi8(15);
+      return kBytes ? bytes : (half ? _mm256_srli_epi16(bytes, 4) : bytes) & _mm256_set1_epi8(15);
     };
     return {decode(0), decode(32)};
   }
 
-  void open(float) { low = high = kBytes ? bits(kRounder) : _mm256_setzero_si256(); }
+  void open(float start) { low = high = kBytes ? bits(start) : _mm256_setzero_si256(); }
   void add(const Quads& weights, const int8_t* inputs) {
     const __m256i x = _mm256_broadcastd_epi32(_mm_loadu_si32(inputs));
-    const auto plus = [&](__m256i sums, __m256i w) {
-      sums = kBytes ? _mm256_add_epi32(sums, pair_sums(_mm256_maddubs_epi16(
-                                                 _mm256_abs_epi8(w), _mm256_sign_epi8(x, w))))
-                    : _mm256_add_epi16(sums, _mm256_maddubs_epi16(w, x));
+    const auto plus = [&](__m256i sums, __m256i codes) {
+      const __m256i pairs = _mm256_maddubs_epi16(codes, x);
+      sums = kBytes ? _mm256_add_epi32(sums, pair_sums(pairs)) : _mm256_add_epi16(sums, pairs);
       asm("" : "+x"(sums));  // or the compiler adds in a tree, and runs out of registers
       return sums;
     };

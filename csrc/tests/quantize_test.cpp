@@ -100,8 +100,9 @@ TEST(targets_chunks_and_tiles_change_no_quantized_bit) {
     const Packed reference(scalar, dtype, weights);
     const std::vector<float> expected = reference.times(scalar, input, kRows);
     CHECK(reference.finite && expected[1] == 0 && expected[kOutputs] == 0);
-    CHECK(std::abs(expected[kOutputs + 1] - 9) < 0.01 &&
-          std::abs(expected[kOutputs + 2] + 9) < 0.01);
+    // Such an input lies halfway between the codes 63 and 64.
+    CHECK(std::abs(std::abs(expected[kOutputs + 1] - 9) - 9.0 / 127) < 0.01);
+    CHECK(expected[kOutputs + 2] == -expected[kOutputs + 1]);
     for (const Kernels* kernels : supported_targets()) {
       CHECK(Packed(*kernels, dtype, weights, 7).bytes == reference.bytes);
       for (int rows = 1; rows <= kRows; ++rows) {
