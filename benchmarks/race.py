@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from benchmarks.ceiling import least_seconds, measure_limits
+from benchmarks.ceiling import Limits, least_seconds, measure_limits
 from benchmarks.peers.environment import peers_option
 from benchmarks.peers.libraries import CTranslate2, OpenVino, Transformers
 from benchmarks.peers.llama_cpp import LLAMA_CPP, LlamaCpp
-from benchmarks.race_report import OURS, publish
+from benchmarks.race_report import OURS, Cell, publish
 from benchmarks.workloads import (
     BATCH,
     DEFAULT_MODEL,
@@ -37,6 +37,7 @@ from tierline.runtime.model import Model
 
 # A peer that is slower than this share of the fastest peer in the first round runs no other.
 _CONTENDING = 0.75
+_BY_NAME = {workload.name: workload for workload in (*WORKLOADS, ODD, UNEVEN)}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ PROGRAMME = (
     Heat(DEFAULT_MODEL, (*WORKLOADS, ODD, UNEVEN)),
     Heat(MIDDLE_MODEL),
     Heat("ibm-granite/granite-3.1-1b-a400m-instruct", (BATCH,), ("int8",), (LlamaCpp,)),
-    Heat(LARGE_MODEL, (UNEVEN,), peers=(LlamaCpp, OpenVino)),
+    Heat(LARGE_MODEL, (UNEVEN,), WIDTHS[:2], (LlamaCpp, OpenVino)),
 )
 
 
@@ -73,7 +74,7 @@ def _in_turn(entrants: list[Entrant], workload: Workload, rounds: int) -> list[d
     return [{"engine": e.engine, "mode": e.mode, "rates": own} for e, own in rates.items()]
 
 
-def _worth_racing(entrants: list[Entrant], earlier: dict[str, Any] | None) -> list[Entrant]:
+def _worth_racing(entrants: list[Entrant], earlier: Cell | None) -> list[Entrant]:
     """Leaves out the peers that trailed on the small model, but never all of llama.cpp."""
     if earlier is None:
         return entrants
@@ -87,6 +88,16 @@ def _worth_racing(entrants: list[Entrant], earlier: dict[str, Any] | None) -> li
         )
 
     return [ours, *filter(contends, peers)]
+
+
+def _with_ceilings(cells: list[Cell]) -> list[Cell]:
+    """A limit is the best that the machine ever showed, since a busy moment would flatter all."""
+    for cell in cells:
+        seen = (other["limits"] for other in cells if other["machine"] == cell["machine"])
+        limits, workload = Limits(*map(max, zip(*seen, strict=True))), _BY_NAME[cell["workload"]]
+        spec = Model(Settings(model=cell["source"], skip_tokenizer_init=True)).spec
+        cell["ceiling"] = workload.rate(least_seconds(spec, workload, cell["width"], limits))
+    return cells
 
 
 @click.command(context_settings={"show_default": True})
@@ -111,36 +122,34 @@ def race(
 ) -> None:
     """Runs the engines in turn. Cells that are not raced keep their last results."""
     threads, known = default_threads(), {heat.model: heat for heat in PROGRAMME}
-    by_name = {workload.name: workload for workload in (*WORKLOADS, ODD, UNEVEN)}
-    if unknown := set(workloads) - set(by_name):
+    if unknown := set(workloads) - set(_BY_NAME):
         raise click.UsageError(f"no workload is called {min(unknown)}")
     saved = peers / "results.json"
     cells = json.loads(saved.read_text()) if saved.exists() else {}
     for heat in (known.get(model, Heat(model)) for model in models or known if rounds):
         checkpoint = Checkpoint(heat.model)
-        spec = Model(Settings(model=str(checkpoint.folder))).spec
         installed = [peer(peers, checkpoint, threads) for peer in heat.peers]
         for width in widths or heat.widths:
             ours = Entrant(OURS, width, partial(_our_seconds, checkpoint, width, threads))
             entrants = [ours, *(entrant for peer in installed for entrant in peer.entrants(width))]
-            for workload in [by_name[name] for name in workloads] or heat.workloads:
+            for workload in [_BY_NAME[name] for name in workloads] or heat.workloads:
                 limits = measure_limits(threads)
                 scouted = heat.model in known and heat.model != DEFAULT_MODEL
                 earlier = cells.get(f"{Path(DEFAULT_MODEL).name} {width} {workload.name}")
                 field = _worth_racing(entrants, earlier if scouted else None)
                 cells[f"{checkpoint.label} {width} {workload.name}"] = {
                     "model": checkpoint.label.removesuffix("-Instruct").removesuffix("-instruct"),
+                    "source": heat.model,
                     "width": width,
                     "workload": workload.name,
                     "machine": f"{threads} threads of {machine.processor_name()}",
                     "limits": limits,
-                    "ceiling": workload.rate(least_seconds(spec, workload, width, limits)),
                     "entrants": _in_turn(field, workload, rounds),
                 }
                 saved.write_text(json.dumps(cells))
     if not cells:
         raise click.UsageError("nothing has been raced yet")
-    print(publish(list(cells.values()), docs))
+    print(publish(_with_ceilings(list(cells.values())), docs))
 
 
 if __name__ == "__main__":

@@ -47,12 +47,12 @@ def _row(cell: Cell) -> str:
 
 def _tables(cells: list[Cell]) -> str:
     bandwidth, floats, integers = (
-        f"{min(own) / 1e9:.0f} to {max(own) / 1e9:.0f}"
+        f"{min(own) / 1e9:.0f} and {max(own) / 1e9:.0f}"
         for own in zip(*(cell["limits"] for cell in cells), strict=True)
     )
     lines = [
-        f"On {' and '.join(sorted({cell['machine'] for cell in cells}))}, whose limits were",
-        f"{bandwidth} GB/s, {floats} GFLOP/s in float32 and {integers} GOP/s in int8.",
+        f"On {' and '.join(sorted({cell['machine'] for cell in cells}))}, whose limits moved between",
+        f"{bandwidth} GB/s, {floats} GFLOP/s in float32, and {integers} GOP/s in int8.",
     ]
     for model in dict.fromkeys(cell["model"] for cell in cells):
         head = model, "Workload", "Ratio", *_COLOURS, "Ceiling"

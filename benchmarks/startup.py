@@ -45,15 +45,16 @@ def _first_line(*command: object, variables: dict[str, str] | None = None) -> tu
 
 @click.command(context_settings={"show_default": True})
 @click.option("--model", default=DEFAULT_MODEL)
+@click.option("--width", "widths", multiple=True, type=click.Choice(WIDTHS), default=WIDTHS)
 @click.option("--rounds", default=5)
 @peers_option
-def startup(model: str, rounds: int, peers: Path) -> None:
+def startup(model: str, widths: tuple[str, ...], rounds: int, peers: Path) -> None:
     """A round that is not counted brings both engines' files into the page cache."""
     checkpoint, threads = Checkpoint(model), default_threads()
     peer, prompt = OpenVino(peers, checkpoint, threads), SINGLE.requests()[0].tokens
     print(f"| {checkpoint.label} | Tierline | OpenVINO GenAI | Our peak over the weights |")
     print("|---|---|---|---|")
-    for width in WIDTHS:
+    for width in widths:
         quantization = "" if width == "16-bit" else width
         ours = sys.executable, "-c", _OURS, checkpoint.folder, prompt, quantization
         theirs = peer.environment.bin / "python", "-c", _THEIRS, peer.model(width), prompt, threads

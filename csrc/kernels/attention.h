@@ -91,8 +91,7 @@ class PieceAttention {
     }
   }
 
-  // Over a widened piece's tiles, the next piece is fetched a panel at a time, keys and then
-  // values.
+  // Each tile of a widened piece fetches a panel of the next piece's keys or values.
   void fetch_ahead(Tile& tile) {
     const int token = fetched_ / 2 * kLanes;
     const bool left = token < call_.next.length;
