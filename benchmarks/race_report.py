@@ -50,8 +50,9 @@ def _tables(cells: list[Cell]) -> str:
         f"{min(own) / 1e9:.0f} and {max(own) / 1e9:.0f}"
         for own in zip(*(cell["limits"] for cell in cells), strict=True)
     )
+    machines = " and ".join(sorted({cell["machine"] for cell in cells}))
     lines = [
-        f"On {' and '.join(sorted({cell['machine'] for cell in cells}))}, whose limits moved between",
+        f"On {machines}, whose limits moved between",
         f"{bandwidth} GB/s, {floats} GFLOP/s in float32, and {integers} GOP/s in int8.",
     ]
     for model in dict.fromkeys(cell["model"] for cell in cells):
