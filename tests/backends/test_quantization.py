@@ -60,9 +60,9 @@ def test_an_int8_cache_about_halves_every_tier(make_llm, tmp_path):
         cache = {"cpu_kvcache_space_bytes": "4MiB", "host_cache_size": "4MiB", "dtype": dtype}
         llm = make_llm(model, kv_cache_config=cache | disk_tier(tmp_path / dtype))
         llm.generate(prompt_of(40), SamplingParams(max_tokens=1))
+        blocks = llm._runtime.budget.blocks, llm._runtime.host_budget.blocks
         llm.shutdown()
-        [file], runtime = block_files(tmp_path / dtype), llm._runtime
-        blocks = runtime.budget.blocks, runtime.host_budget.blocks
+        [file] = block_files(tmp_path / dtype)
         found[dtype] = np.array([*blocks, 1 / file.stat().st_size])
     assert found["int8"] / found["float16"] == pytest.approx(128 / 68, rel=0.01)
 
