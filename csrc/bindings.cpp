@@ -135,14 +135,15 @@ void bind_program(nb::module_& module) {
 }
 
 nb::list run_step(Executor& executor, Array<const int32_t> tokens, Bytes spans,
-                  Array<const int32_t> blocks, Bytes draws, Bytes adjustments,
+                  Array<const int32_t> blocks, Bytes draws, Bytes adjustments, Bytes masks,
                   std::optional<Array<float>> logits) {
   const Step step{view(tokens),
                   records<Span>(spans),
                   view(blocks),
                   records<Draw>(draws),
                   records<Adjustment>(adjustments),
-                  view(logits)};
+                  view(logits),
+ records<uint8_t>(masks)};
   std::vector<Outcome> outcomes;
   {
     const nb::gil_scoped_release released;
@@ -200,7 +201,7 @@ void bind_executor(nb::module_& module) {
           },
           "target"_a, "program"_a, "cache"_a, "limits"_a, "transport"_a.none(),
           nb::keep_alive<1, 6>())
-      .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a,
+      .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a, "masks"_a,
            "logits"_a.noconvert() = nb::none())
       .def("take_profile", take_profile)
       .def("cancel", &Executor::cancel);

@@ -139,6 +139,7 @@ void Executor::draw_row(Worker& worker, const Step& step, size_t index, int row,
   samplers_[worker.index()].draw(
       logits.row(row), draw,
       step.adjustments.subspan(first_adjustments_[index], draw.adjustment_count),
+      draw.mask < 0 ? nullptr : &step.masks[draw.mask * mask_bytes(logits.width())],
       pass_.rows[selected_rows_[row]].position, outcome);
 }
 

@@ -30,6 +30,12 @@ auto likelier_by(const float* logits) {
   };
 }
 
+void ban(const uint8_t* mask, std::span<float> logits) {
+  for (size_t token = 0; token < logits.size(); ++token) {
+    logits[token] = mask[token / 8] >> token % 8 & 1 ? logits[token] : -INFINITY;
+  }
+}
+
 }  // namespace
 
 Sampler::Sampler(const Kernels& kernels, int vocab_size)
@@ -39,25 +45,26 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
 }
 
 void Sampler::draw(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
-                   int position, Outcome& outcome) {
+const uint8_t* mask, int position, Outcome& outcome) {
   const int likeliest = kernels_.find_maximum(logits, vocab_size_);
   if (likeliest < 0) return;
   outcome.token = draw.known_token >= 0 ? draw.known_token
-                                        : choose(logits, likeliest, draw, adjustments, position);
+                                        : choose(logits, likeliest, draw, adjustments, mask, position);
   if (outcome.token >= 0 && draw.logprobs >= 0) {
     score(logits, logits[likeliest], draw.logprobs, outcome);
   }
 }
 
 int Sampler::choose(const float* logits, int likeliest, const Draw& draw,
-                    std::span<const Adjustment> adjustments, int position) {
+                    std::span<const Adjustment> adjustments, const uint8_t* mask, int position) {
   constexpr float kLargest = std::numeric_limits<float>::max();
-  if (!adjustments.empty()) {
+  if (mask || !adjustments.empty()) {
     adjusted_.assign(logits, logits + vocab_size_);
     for (const auto& [token, penalty, bias] : adjustments) {
       const float logit = adjusted_[token];
       adjusted_[token] = std::min(logit > 0 ? logit / penalty : logit * penalty, kLargest) + bias;
     }
+    if (mask) ban(mask, adjusted_);
     logits = adjusted_.data();
     likeliest = kernels_.find_maximum(logits, vocab_size_);
   }

@@ -15,13 +15,13 @@ class Sampler {
   Sampler(const Kernels& kernels, int vocab_size);
 
   // Log-probabilities are those of the model, before adjustments and temperature.
-  // `outcome.scores` must already have room for them, since workers may not throw.
+  // `outcome.scores` must already have room for them, since workers may not throw. `mask` may be null.
   void draw(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
-            int position, Outcome& outcome);
+            const uint8_t* mask, int position, Outcome& outcome);
 
  private:
   int choose(const float* logits, int likeliest, const Draw& draw,
-             std::span<const Adjustment> adjustments, int position);
+             std::span<const Adjustment> adjustments, const uint8_t* mask, int position);
   void keep_candidates(const float* logits, const Draw& draw, float total);
   void keep_likeliest(const float* logits, size_t count);
   void score(const float* logits, float largest, int count, Outcome& outcome);

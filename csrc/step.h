@@ -33,7 +33,10 @@ struct Draw {
   float top_p;
   float min_p;
   uint64_t seed;
+  int64_t mask = -1;  // which of the step's masks applies, if any
 };
+
+constexpr int64_t mask_bytes(int64_t vocab_size) { return (vocab_size + 7) / 8; }
 
 struct Step {
   std::span<const int32_t> tokens;
@@ -42,6 +45,8 @@ struct Step {
   std::span<const Draw> draws;  // by rising row
   std::span<const Adjustment> adjustments;
   std::span<float> logits;  // empty, or room for a copy of each draw's logits
+  // A mask has a bit for each token, lowest first, and is padded to whole bytes. 0 bans the token.
+  std::span<const uint8_t> masks = {};
 };
 
 struct ScoredToken {

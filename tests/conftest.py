@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.checkpoints import random_model, write_config, write_tokenizer
+from tests.cluster.processes import Started
 from tierline import LLM
 from tierline.backends.choice import pytorch_sees_a_gpu
 
@@ -21,10 +22,12 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, jobs of several ranks run one at a time, and so do the builds."""
+    """Under xdist, jobs of several ranks run one at a time, and so do servers and builds."""
     for item in items:
         if item.path.parent.name == "cluster" or item.path.name == "test_ranks.py":
             item.add_marker(pytest.mark.xdist_group("ranks"))
+        elif item.path.parent.name == "server":
+            item.add_marker(pytest.mark.xdist_group("server"))
         elif item.path.name in ("test_cpp.py", "test_compile.py", "test_install.py"):
             item.add_marker(pytest.mark.xdist_group("builds"))
 
@@ -76,3 +79,16 @@ def make_llm(tiny):
     yield make
     for llm in made:
         llm.shutdown()
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def run(*command, **variables):
+        started.append(Started(command, tmp_path / f"{len(started)}.log", variables))
+        return started[-1]
+
+    yield run
+    for job in started:
+        job.clean_up()

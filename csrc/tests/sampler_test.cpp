@@ -9,10 +9,10 @@ namespace tierline::tests {
 namespace {
 
 Outcome draw_from(const std::vector<float>& logits, Draw draw, int position = 0,
-                  std::vector<Adjustment> adjustments = {}) {
+                  std::vector<Adjustment> adjustments = {}, const uint8_t* mask = nullptr) {
   Outcome outcome;
   Sampler(*supported_targets().front(), static_cast<int>(logits.size()))
-      .draw(logits.data(), draw, adjustments, position, outcome);
+      .draw(logits.data(), draw, adjustments, mask, position, outcome);
   return outcome;
 }
 
@@ -55,6 +55,18 @@ TEST(ties_go_to_the_lower_token) {
   const auto scores = draw_from({1, 2, 2}, draw).scores;
   CHECK(scores[0].rank == 2 && scores[1].token == 1 && scores[2].token == 2 &&
         scores[3].token == 0);
+}
+
+TEST(a_mask_bans_tokens_whatever_their_bias) {
+  const std::vector<float> logits{9, 8, 7, 6, 5, 4, 3, 2, 1, 0};
+  const uint8_t two[] = {0b100, 0b10}, none[] = {0, 0};
+  CHECK(draw_from(logits, sampling(0), 0, {{0, 1, 100}}, two).token == 2);
+  CHECK(draw_from(logits, sampling(0), 0, {{9, 1, 100}}, two).token == 9);
+  CHECK(draw_from(logits, sampling(1), 0, {}, none).token == -1);
+  for (int position = 0; position < 100; ++position) {
+    const int token = draw_from(logits, sampling(100), position, {}, two).token;
+    CHECK(token == 2 || token == 9);
+  }
 }
 
 TEST(adjustments_steer_the_draw_but_not_the_scores) {

@@ -32,6 +32,17 @@ def manifest(tierline):
     return list(yaml.safe_load_all(done.out))
 
 
+def test_a_server_is_exposed_on_its_leader(tierline, caplog):
+    command = "--", "tierline", "serve", "m", "--host=0.0.0.0"
+    done = tierline("deploy", "lws", "--expose=8000", *command)
+    _, policy, service = yaml.safe_load_all(done.out)
+    assert policy["spec"]["ingress"][1:] == [{"ports": [{"port": 8000}]}]
+    assert service["spec"]["selector"]["leaderworkerset.sigs.k8s.io/worker-index"] == "0"
+    assert (service["metadata"]["name"], caplog.text) == ("tierline-api", "")
+    tierline("deploy", "lws", *command)
+    assert "without --expose" in caplog.text
+
+
 def test_the_manifest(manifest):
     group, policy = manifest
     template = group["spec"]["leaderWorkerTemplate"]

@@ -47,6 +47,7 @@ kv_cache_config: enable_swa_scratch_reuse=true enable_kv_pool_rebalance=true
 kv_cache_config: kv_cache_event_hash_algo=a fp8_context_mla_kv_len_cap=3
 kv_cache_config: mamba_ssm_stochastic_rounding=true mamba_state_config={a:1}
 kv_cache_config: mamba_ssm_philox_rounds=3 mamba_ssm_cache_dtype=float32
+guided_decoding_backend=xgrammar
 cuda_graph_config: mode=encode
 cp_config: tokens_per_block=32 use_nccl_for_alltoall=false fifo_version=2 cp_anchor_size=3
 cp_config: block_size=3
@@ -63,7 +64,7 @@ ray_worker_extension_cls=a ray_placement_config={a:1} ray_worker_nsight_options=
 reorder_policy_config={a:1} kv_connector_config={a:1} cache_transceiver_config={a:1}
 sparse_attention_config={a:1} kv_cache_compression_config={a:1} peft_cache_config={a:1}
 enable_lora=true lora_config={a:1} speculative_config={a:1} decoding_config={a:1}
-guided_decoding_backend=xgrammar gather_generation_logits=true batched_logits_processor=a
+gather_generation_logits=true batched_logits_processor=a
 reasoning_parser=a post_processor_hook=a force_dynamic_quantization=true return_perf_metrics=true
 enable_energy_metrics=true perf_metrics_output_dir=a prometheus_metrics_config={a:1}
 otlp_traces_endpoint=a sleep_config={a:1} mx_config={a:1} gms_config={a:1} multimodal_config={a:1}

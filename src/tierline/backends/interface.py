@@ -28,6 +28,7 @@ class Draw(NamedTuple):
     min_p: float = 0.0
     seed: int = 0
     adjustments: NDArray[np.void] | None = None
+    mask: bytes | None = None  # a bit for each token, lowest first; 0 bans it
 
 
 Score = tuple[int, float, int]  # a token, its log-probability and its rank

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from tierline.bench.metrics import ratio
-from tierline.bench.tier_report import TierState, tier_figures
 from tierline.core.counters import Counters
 from tierline.engine.loop import StepRecord
 from tierline.runtime.assembly import Runtime
+from tierline.runtime.tier_state import TierState, tier_figures
 
 SCHEMA_VERSION = 1
 

@@ -61,8 +61,8 @@ def _common_options() -> Callable[[F], F]:
 
 def _warn_of_world(command: Sequence[str], ranks: int) -> None:
     words = " ".join(command)
-    sizes = dict(re.findall(r" --(tp|pp|cp)[ =]([0-9]{1,4})\b", words))
-    elsewhere = re.search(" --(config|set|extra)", words)
+    sizes = dict(re.findall(r" --(tp|pp|cp)(?:[-_]size)?[ =]([0-9]{1,4})\b", words))
+    elsewhere = re.search(" --(config|set|extra|\\w+.parallel.size)", words)
     if sizes and not elsewhere and (needed := math.prod(map(int, sizes.values()))) != ranks:
         logger.warning("The command needs tp x pp x cp = %d ranks, but gets %d", needed, ranks)
 
@@ -117,19 +117,29 @@ def deploy() -> None:
     multiple=True,
     help="A PersistentVolumeClaim that every pod mounts, for models and reports.",
 )
+@click.option(
+    "--expose",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="Open this port of the leader as the Service NAME-api, for `tierline serve`.",
+)
 @_common_options()
 def lws(
     image: str | None,
     namespace: str | None,
     secret: str | None,
     volume: Sequence[str],
+    expose: int | None,
     **common: Any,
 ) -> None:
     """A Kubernetes LeaderWorkerSet with its NetworkPolicy."""
     job = _deployment(**common)
     image = image or f"tierline:{'cuda' if job.gpus else 'latest'}"
     secret = secret or f"{job.name}-token"
-    click.echo(lws_manifest(job, image, secret, _volumes(volume), namespace), nl=False, color=True)
+    if "serve" in job.command[:2] and not (expose and "--host" in " ".join(job.command)):
+        logger.warning("No client reaches the server without --expose, and its own --host 0.0.0.0")
+    manifest = lws_manifest(job, image, secret, _volumes(volume), namespace, expose)
+    click.echo(manifest, nl=False, color=True)
 
 
 @deploy.command(context_settings=_COMMAND_FOLLOWS)

@@ -62,8 +62,9 @@ class Command(click.Command):
         if context.parent and any(p.name == name for p in context.parent.command.params):
             return f" here; put it before `{context.info_name}`"
         flags = [option for parameter in self.params for option in parameter.opts]
+        typed = flag[:2] + flag[2:].replace("-", "_")
         takes_settings = "--set" in flags and flag.startswith("--")
-        if close := difflib.get_close_matches(flag, flags, 1, 0.85 if takes_settings else 0.6):
+        if close := difflib.get_close_matches(typed, flags, 1, 0.85 if takes_settings else 0.6):
             return f"; did you mean {close[0]}?"
         return f"; did you mean --set {nearest_setting(name)}=VALUE?" if takes_settings else ""
 
@@ -123,21 +124,26 @@ def from_flags(flags: Iterable[tuple[str, str, Any]]) -> list[Assignment]:
     ]
 
 
+def take_config_file(options: dict[str, Any]) -> Path | None:
+    files: tuple[Path, ...] = options.pop("config_files", ())
+    if len(files) > 1:
+        raise InputError("--config is given twice; give one file, and use --set for the rest")
+    return files[0] if files else None
+
+
 def take_configuration(
     options: dict[str, Any], flags: Iterable[Assignment] = (), defaults: Iterable[Assignment] = ()
 ) -> tuple[Configuration, Path | None]:
     """Removes the values of `setting_options` from a command's options, and resolves them."""
-    files = options.pop("config_files")
-    if len(files) > 1:
-        raise InputError("--config is given twice; give one file, and use --set for the rest")
+    file = take_config_file(options)
     own = [(flag, name, options.pop(flag[2:])) for flag, name in SETTING_FLAGS.items()]
     chunking = options.pop("chunking")
     own.append((_CHUNKING.split("/")[0 if chunking else 1], "enable_chunked_prefill", chunking))
     assignments = [
         *defaults,
-        *(assignment for path in files for assignment in from_file(path)),
+        *(from_file(file) if file else ()),
         *(assignment for text in options.pop("assignments") for assignment in from_text(text)),
         *from_flags(own),
         *flags,
     ]
-    return resolve(assignments), files[0] if files else None
+    return resolve(assignments), file

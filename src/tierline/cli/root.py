@@ -4,7 +4,7 @@ import click
 
 from tierline.version import __version__
 
-_COMMANDS = ["bench", "cache", "config", "deploy", "generate", "launch"]
+_COMMANDS = ["bench", "cache", "config", "deploy", "generate", "launch", "serve"]
 _CONTEXT = {
     "token_normalize_func": lambda token: token.replace("_", "-"),
     "help_option_names": ["-h", "--help"],
@@ -29,4 +29,4 @@ class _Root(click.Group):
 @click.group(cls=_Root, context_settings=_CONTEXT)
 @click.version_option(__version__, prog_name="tierline")
 def root() -> None:
-    """Run and benchmark language models. Flags take hyphens or underscores."""
+    """Run, serve and benchmark language models. Flags take hyphens or underscores."""

@@ -15,6 +15,7 @@ from tierline.cluster import environment
 
 _MIB = 1 << 20
 _GPU = "nvidia.com/gpu"
+_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,12 @@ def _container(
 
 
 def lws_manifest(
-    job: Deployment, image: str, secret: str, volumes: Sequence[Volume], namespace: str | None
+    job: Deployment,
+    image: str,
+    secret: str,
+    volumes: Sequence[Volume],
+    namespace: str | None,
+    exposed_port: int | None,
 ) -> str:
     def metadata() -> dict[str, str]:
         return {
@@ -110,6 +116,20 @@ def lws_manifest(
     }
     if job.gpus:
         pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    ingress: list[dict[str, Any]] = [{"from": [{"podSelector": own_pods()}]}]
+    services = []
+    if exposed_port:
+        ingress.append({"ports": [{"port": exposed_port}]})
+        leader = own_pods()["matchLabels"] | {_WORKER_INDEX: _quoted("0")}
+        services.append(
+            {
+                "apiVersion": "v1",
+                "kind": "Service",
+                # The group's own name is that of its headless Service.
+                "metadata": metadata() | {"name": _quoted(f"{job.name}-api")},
+                "spec": {"selector": leader, "ports": [{"name": "http", "port": exposed_port}]},
+            }
+        )
     policy = {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -117,7 +137,7 @@ def lws_manifest(
         "spec": {
             "podSelector": own_pods(),
             "policyTypes": ["Ingress"],
-            "ingress": [{"from": [{"podSelector": own_pods()}]}],
+            "ingress": ingress,
         },
     }
     group = {
@@ -143,7 +163,7 @@ def lws_manifest(
         ' --from-literal=token="$(openssl rand -hex 32)"\n'
         "# MPI's traffic is not authenticated. Only the NetworkPolicy keeps other pods out.\n"
     )
-    yaml.dump_all([group, policy], text)
+    yaml.dump_all([group, policy, *services], text)
     return text.getvalue()
 
 

@@ -9,7 +9,7 @@ from tierline.config.fields import Block, not_applied, refused
 GPU_KERNELS = "it tunes TensorRT-LLM's own GPU kernels"
 MANAGER = "it tunes TensorRT-LLM's own cache manager"
 RUNTIME = "it tunes TensorRT-LLM's own runtime"
-STATISTICS = "statistics come from the benchmark's --iteration_log and --request_json"
+STATISTICS = "statistics come from /metrics, and the benchmark's --iteration_log and --request_json"
 NO_MAMBA = "it tunes state-space layers, which no supported model has"
 NO_ENCODER = "it tunes encoders, which no supported model has"
 ONLY_ULYSSES = "it tunes another kind of context parallelism than Ulysses"
@@ -23,7 +23,7 @@ NO_BEAMS = "beam search is not supported (n draws several samples)"
 NO_IMAGES = "images, video and encoder models are not supported"
 NO_RAY = "Ray and RPC orchestration are not supported"
 NO_HOOKS = "custom code in the engine is not supported"
-NO_EXPORT = "exporting metrics, traces and events is not supported"
+NO_EXPORT = "traces and events are not exported, and /metrics has fixed buckets"
 NO_SHARING = "moving weights or cache between processes is not supported"
 
 Options = dict[str, Any] | None
@@ -129,6 +129,7 @@ class ForeignFields(Block):
     num_serve_frontends: int = not_applied(1, RUNTIME, gt=0)
     garbage_collection_gen0_threshold: int = not_applied(20000, RUNTIME)
     env_overrides: Options = not_applied(None, "set environment variables before Tierline starts")
+    guided_decoding_backend: str | None = not_applied(None, "the server always uses llguidance")
     enable_resource_governor: bool = not_applied(False, RUNTIME)
     disable_mm_encoder: bool = not_applied(False, NO_ENCODER)
     encoder_max_batch_size: int | None = not_applied(None, NO_ENCODER)
@@ -164,7 +165,6 @@ class ForeignFields(Block):
     peft_cache_config: Any = refused(NO_LORA)
     speculative_config: Any = refused(NO_SPECULATION)
     decoding_config: Any = refused(NO_SPECULATION)
-    guided_decoding_backend: Any = refused("guided decoding is not supported")
     gather_generation_logits: bool = refused("logits are not returned (ask for logprobs)", False)
     batched_logits_processor: Any = refused(NO_HOOKS)
     post_processor_hook: Any = refused(NO_HOOKS)

@@ -17,7 +17,7 @@ from tierline.config.settings import (
     Settings,
     cache_bytes_from_environment,
 )
-from tierline.config.yaml_input import Keys, parse_yaml, read_yaml_mapping
+from tierline.config.yaml_input import Document, Keys, parse_yaml, read_yaml_mapping
 from tierline.errors import InputError, shown
 
 DEFAULT = "default"
@@ -111,7 +111,10 @@ def from_mapping(values: Mapping[str, Any], origin: str) -> list[Assignment]:
 
 
 def from_file(path: Path) -> list[Assignment]:
-    document = read_yaml_mapping(path)
+    return from_document(read_yaml_mapping(path))
+
+
+def from_document(document: Document) -> list[Assignment]:
     return _layer(document.value, document.place)
 
 

@@ -27,6 +27,9 @@ class SamplingParams(Block):
     frequency_penalty: float = setting(
         0.0, "Taken from a logit each time its token is in the output.", ge=-1e6, le=1e6
     )
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = setting(
+        {}, "Added to these tokens' logits."
+    )
     seed: int | None = setting(None, "Makes the draws repeatable, whatever else is running.")
     stop: list[Annotated[str, Field(min_length=1)]] = setting([], "Strings that end the output.")
     stop_token_ids: list[NonNegativeInt] = setting([], "Tokens that end the output.")

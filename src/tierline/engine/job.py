@@ -13,6 +13,7 @@ from tierline.config.sampling import SamplingParams
 from tierline.core.plan import Span
 from tierline.core.request import Request
 from tierline.outputs import FinishReason
+from tierline.text.grammar import Guide
 
 
 class Update(NamedTuple):
@@ -30,7 +31,16 @@ class Job:
     seed: int
     # Called on the engine's thread. Returning True ends the job, with no further update.
     listener: Callable[[Update], bool]
-    queued_since: int | None = field(default_factory=time.perf_counter_ns)  # None once started
+    guide: Guide | None = None
+    queued_ns: int = field(default_factory=time.perf_counter_ns)
+    started_ns: int | None = None  # when its first step began
+    _biases: NDArray[np.void] | None = None
+
+    def __post_init__(self) -> None:
+        if bias := self.params.logit_bias:
+            self._biases = _adjust(
+                np.fromiter(bias, np.int32), 1, np.fromiter(bias.values(), float)
+            )
 
     def draws(self, span: Span, first_row: int, vocab_size: int) -> list[Draw]:
         """The span's scored rows, and then its sampled one."""
@@ -51,6 +61,7 @@ class Job:
                     min_p=params.min_p,
                     seed=self.seed,
                     adjustments=self._adjustments(),
+                    mask=self.guide.mask if self.guide else None,
                 )
             )
         return draws
@@ -64,6 +75,8 @@ class Job:
             tokens, counts = np.unique(request.tokens[request.prompt_length :], return_counts=True)
             bias = -params.presence_penalty - params.frequency_penalty * counts
             parts.append(_adjust(tokens, 1, bias))
+        if self._biases is not None:
+            parts.append(self._biases)
         if len(request.tokens) - request.prompt_length < params.min_tokens:
             parts.append(_adjust(np.fromiter(request.stop_tokens, np.int32), 1, -np.inf))
         return np.concatenate(parts) if parts else None

@@ -145,8 +145,10 @@ class Engine:
 
     def _time_queued(self, span: Span, now: int) -> int:
         job = self.jobs[span.request_id]
-        since, job.queued_since = job.queued_since, None
-        return 0 if since is None else now - since
+        if job.started_ns is not None:
+            return 0
+        job.started_ns = now
+        return now - job.queued_ns
 
     def _report(self, job: Job, span: Span, outcomes: list[Outcome]) -> None:
         request = job.request
@@ -156,8 +158,10 @@ class Engine:
         elif request.finished:
             stopped = outcomes[-1][0] in request.stop_tokens
             update = Update(*outcomes[-1], prompt_scores, "stop" if stopped else "length")
+        elif job.guide and (error := job.guide.advance(outcomes[-1][0])):
+            update = Update(*outcomes[-1], prompt_scores, "error", error)
         else:
             update = Update(*outcomes[-1], prompt_scores)
-        if job.listener(update) or request.finished:
+        if job.listener(update) or update.finish_reason:
             self.scheduler.abort(request.id)
             del self.jobs[request.id]

@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -28,9 +29,15 @@ class EngineThread:
         self._lock = threading.RLock()
         self._closed: str | None = None  # the reason
         self.failure: str | None = None
+        self._working_since: float | None = None  # on the step that is due; None when idle
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="tierline-engine", daemon=True)
         self._thread.start()
+
+    def seconds_without_progress(self) -> float:
+        """For how long there has been work, but no step has ended."""
+        since = self._working_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """The jobs arrive together, so that one step can start them all."""
@@ -90,7 +97,10 @@ class EngineThread:
             busy = False
             while not self._closed:
                 self._take_commands(wait=not busy)
+                self._working_since = self._working_since or time.monotonic()
                 busy = self.engine.step()
+                if busy or not self.engine.jobs:
+                    self._working_since = None
         except StepCancelled:
             pass
         except Exception as error:

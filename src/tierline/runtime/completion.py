@@ -69,6 +69,6 @@ class Completion:
     def _by_token(self, scores: Sequence[Score]) -> dict[int, Logprob]:
         tokenizer = self._tokenizer
         return {
-            token: Logprob(logprob, rank, tokenizer.decode([token], False) if tokenizer else None)
+            token: Logprob(logprob, rank, tokenizer.spelling(token) if tokenizer else None)
             for token, logprob, rank in scores
         }

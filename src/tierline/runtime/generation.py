@@ -158,8 +158,30 @@ class Generation:
         )
 
 
+class Cursor:
+    """Reads a generation without waiting, for a caller that `on_progress` wakes."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.latest: RequestOutput | None = None
+        self._seen = 0
+
+    def advance(self) -> RequestOutput | None:
+        """None if there is nothing new."""
+        generation = self.generation
+        if generation._version == self._seen:
+            return None
+        with generation._changed:
+            self.latest, self._seen = generation._output(self.latest), generation._version
+        return self.latest
+
+
+def jobs_of(generations: Sequence[Generation]) -> list[Job]:
+    return [job for generation in generations for job in generation._jobs()]
+
+
 def submit(runtime: Runtime, generations: Sequence[Generation]) -> None:
-    runtime.thread.submit([job for generation in generations for job in generation._jobs()])
+    runtime.thread.submit(jobs_of(generations))
 
 
 def refuse(generation: Generation, reason: str) -> None:

@@ -127,6 +127,7 @@ class Model:
     def complete(self, params: SamplingParams) -> SamplingParams:
         """A checked copy of the parameters, with the checkpoint's defaults filled in."""
         self.checked_tokens(params.stop_token_ids, "stop_token_ids")
+        self.checked_tokens(params.logit_bias, "the keys of logit_bias")
         if params.end_id not in (None, -1):
             self.checked_tokens([params.end_id], "end_id")
         if params.stop:

@@ -47,7 +47,14 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _with_plain_content(message: object) -> Message:
+def check_syntax(source: str, origin: str) -> None:
+    try:
+        _compile(source)
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        raise InputError(f"{origin} is not a chat template: {error}") from None
+
+
+def with_plain_content(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"a message needs a role and content, but this is {shown(message)}")
     content = message.get("content")
@@ -71,18 +78,20 @@ class ChatTemplate:
         }
         self._special_tokens = special_tokens
 
+    def source(self, with_tools: bool) -> str | None:
+        source = (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
+        return source if isinstance(source, str) else None
+
     def render(
         self, messages: Sequence[Message], source: str | None, values: Mapping[str, Any]
     ) -> str:
         """`source`, if given, replaces the checkpoint's template."""
-        if values.get("tools"):
-            source = source or self._sources.get("tool_use")
-        source = source or self._sources.get("default")
+        source = source or self.source(bool(values.get("tools")))
         if not isinstance(source, str):
             raise InputError("the model has no chat template; pass chat_template, or use generate")
         if not messages:
             raise InputError("a conversation needs at least one message")
-        plain = [_with_plain_content(message) for message in messages]
+        plain = [with_plain_content(message) for message in messages]
         try:
             return _compile(source).render({**self._special_tokens, **values, "messages": plain})
         except Exception as error:  # a template is a program, and can fail in any way

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import tokenizers
 
@@ -10,6 +11,8 @@ from tierline.textfile import read_text
 from tierline.weights.repository import Repository
 
 _MAX_FILE_CHARACTERS = 256 << 20
+# From this length on, other threads run while a text is encoded.
+_LONG_TEXT = 1 << 13
 
 
 class Tokenizer:
@@ -23,6 +26,8 @@ class Tokenizer:
         # Some files keep the settings of their last training run.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+
+        self._spellings: dict[int, str] = {}
 
         config = repository.read_json("tokenizer_config.json")
         named = {**repository.read_json("special_tokens_map.json"), **config}
@@ -47,9 +52,25 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}") from None
         try:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            if len(text) < _LONG_TEXT:
+                return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(batch[0].ids)
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {error}") from None
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens))
+
+    def spelling(self, token: int) -> str:
+        if token not in self._spellings:
+            self._spellings[token] = self.decode([token], False)
+        return self._spellings[token]
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._tokenizer.get_vocab()), default=1)
+
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())

@@ -21,6 +21,7 @@ CHOICES = {
     "repetition_penalty": [1, 1, 0.5, 1.5],
     "presence_penalty": [0, 0, -2, 1],
     "frequency_penalty": [0, 0, 0.5],
+    "logit_bias": [{}, {}, {3: 5, 250: 4.5}],
     "min_tokens": [0, 4],
     "stop_token_ids": [[], list(range(200))],
     "logprobs": [None, 0, 3],
@@ -51,6 +52,14 @@ def test_every_rule_gives_the_native_tokens_and_scores(make_torch_llm, make_llm)
 def outcomes(rows, *draws):
     logits = torch.tensor(rows).expand(len(draws), -1).clone()
     return Sampling(Cpu(), logits, draws, np.arange(len(draws))).outcomes()
+
+
+def test_a_mask_bans_tokens_in_its_own_row():
+    masks = b"\x04\x02", None, b"\x00\x02", b"\x00\x00"
+    draws = [Draw(0, mask=mask) for mask in masks]
+    draws.append(Draw(0, temperature=100, mask=b"\x20\x00"))
+    found = outcomes([[-float(token) for token in range(10)]], *draws)
+    assert [token for token, _ in found] == [2, 0, 9, -1, 5]
 
 
 def test_ties_go_to_the_lower_token():

@@ -177,6 +177,7 @@ class Executor:
         blocks: NDArray[np.int32],
         draws: _Bytes,
         adjustments: _Bytes,
+        masks: _Bytes,
         logits: _Floats = None,
     ) -> list[tuple[int, list[tuple[int, float, int]]] | None]: ...
     def take_profile(self) -> list[tuple[float, float, int, int]]: ...

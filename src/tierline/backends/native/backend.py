@@ -46,7 +46,7 @@ _SPAN = np.dtype([(name, np.int32) for name in ("token_count", "position", "firs
 _DRAW = np.dtype(
     [(name, np.int32) for name in ("row", "known_token", "logprobs", "adjustment_count", "top_k")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
-    + [("seed", np.uint64)]
+    + [("seed", np.uint64), ("mask", np.int64)]
 )
 _NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 
@@ -130,10 +130,14 @@ class NativeBackend:
         for span in plan.spans:
             spans.append((len(span.tokens), span.position, first_block))
             first_block += len(span.blocks)
-        records, adjustments = [], [_NO_ADJUSTMENTS]
-        for row, known_token, logprobs, *sampling, changes in draws:
+        records, adjustments, masks = [], [_NO_ADJUSTMENTS], list[bytes]()
+        for row, known_token, logprobs, *sampling, changes, mask in draws:
             count = 0 if changes is None else len(changes)
-            records.append((row, known_token, logprobs, count, *sampling))
+            records.append(
+                (row, known_token, logprobs, count, *sampling, len(masks) if mask else -1)
+            )
+            if mask:
+                masks.append(mask)
             if changes is not None:
                 adjustments.append(changes)
         try:
@@ -143,6 +147,7 @@ class NativeBackend:
                 np.fromiter(chain.from_iterable(span.blocks for span in plan.spans), np.int32),
                 np.array(records, _DRAW).view(np.uint8),
                 np.concatenate(adjustments).view(np.uint8),
+                np.frombuffer(b"".join(masks), np.uint8),
                 logits,
             )
         except _kernels.Cancelled:

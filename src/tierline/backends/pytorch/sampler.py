@@ -42,7 +42,7 @@ class Sampling:
     ) -> None:
         self._device, self._draws, self._positions = device, draws, positions
         largest, tokens = logits.max(1)
-        usable, adjusted = largest.isfinite(), self._adjusted(logits)
+        usable, adjusted = largest.isfinite(), self._masked(self._adjusted(logits))
         if adjusted is not logits:
             largest, tokens = adjusted.max(1)
             usable &= largest.isfinite()
@@ -92,6 +92,17 @@ class Sampling:
         if (chosen := changes["bias"] != 0).any():
             flat.index_add_(0, upload(places[chosen]), upload(changes["bias"][chosen]))
         return flat.view_as(logits)
+
+    def _masked(self, logits: Tensor) -> Tensor:
+        masks = {row: draw.mask for row, draw in enumerate(self._draws) if draw.mask}
+        if not masks:
+            return logits
+        packed = np.array([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        bits = (self._device.upload(packed)[..., None] >> shifts & 1).flatten(1)
+        rows = self._device.upload(np.array(list(masks)))
+        own = logits.index_select(0, rows).masked_fill_(bits[:, : logits.shape[1]] == 0, -np.inf)
+        return logits.index_copy(0, rows, own)
 
     def _choose(self, gaps: Tensor, rows: list[int], filtered: bool) -> Tensor:
         """`gaps` is how far each logit is under its row's largest. Min-p, top-k, then top-p."""

@@ -1,0 +1,140 @@
+"""`tierline serve`."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from tierline.cli.options import (
+    Command,
+    F,
+    from_flags,
+    setting_options,
+    take_config_file,
+    take_configuration,
+)
+from tierline.cli.serve_flags import foreign_options, take_foreign_flags
+from tierline.config.resolve import Assignment, from_document
+from tierline.config.sizes import parse_size
+from tierline.config.yaml_input import read_yaml_mapping
+from tierline.errors import InputError, shown
+from tierline.logs import LEVELS, show_logs
+from tierline.server.options import ServerOptions
+from tierline.text.chat import check_syntax
+from tierline.textfile import read_text
+
+_KEY_VARIABLES = "TIERLINE_API_KEY", "VLLM_API_KEY"
+_OWN = {field.name: field.default for field in dataclasses.fields(ServerOptions)}
+_SECONDS = click.FloatRange(0, 1e6, min_open=True)
+
+
+def _own(name: str, meaning: str, *spellings: str, **details: Any) -> Callable[[F], F]:
+    if not details.get("multiple"):
+        details.setdefault("default", _OWN[name])
+    return click.option(f"--{name}", *spellings, name, help=meaning, **details)
+
+
+def _size(text: str) -> int:
+    if (size := parse_size(text)) < 1024:
+        raise ValueError("it is under 1KiB; give a unit, as in 4MiB")
+    return size
+
+
+def _take_from_file(context: click.Context, options: dict[str, Any]) -> list[Assignment]:
+    """The file may hold the server's own options too, as vLLM's does. Flags beat those."""
+    if (path := take_config_file(options)) is None:
+        return []
+    document = read_yaml_mapping(path)
+    parameters = {parameter.name: parameter for parameter in context.command.params}
+    for key in list(document.value):
+        if (name := str(key).replace("-", "_")) not in _OWN:
+            continue
+        value, parameter = document.value.pop(key), parameters[name]
+        if value is None or context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            continue
+        values = value if parameter.multiple and isinstance(value, list) else [value]
+        try:
+            if any(isinstance(item, dict | list) for item in values):
+                raise click.BadParameter("it should be a single value")
+            texts = list(map(str, values))
+            options[name] = parameter.type_cast_value(
+                context, texts if parameter.multiple else texts[0]
+            )
+        except click.BadParameter as error:
+            raise InputError(f"{document.place((key,))}: {key}: {error.message}") from None
+    return from_document(document)
+
+
+def _api_keys(given: tuple[str, ...]) -> tuple[str, ...]:
+    origin = "--api_key"
+    if not given and (origin := next((v for v in _KEY_VARIABLES if v in os.environ), "")):
+        given = (os.environ[origin],)
+    keys = tuple(key.strip() for key in given)
+    # An empty key is most often a secret that failed to load, and must not open the server.
+    if not all(re.fullmatch("[!-~]+", key) for key in keys):
+        raise InputError(f"{origin} is empty, or has characters that a header cannot carry")
+    return keys
+
+
+def _template(given: str | None) -> str | None:
+    if given is None:
+        return None
+    inline = "{{" in given or "{%" in given
+    source = given if inline else read_text(Path(given).expanduser(), 1 << 20)
+    origin = "--chat_template" if inline else given
+    if "messages" not in source:
+        raise InputError(f"{origin} is not a chat template: it never reads `messages`")
+    check_syntax(source, origin)
+    return source
+
+
+@click.command(cls=Command)
+@click.argument("name", metavar="[MODEL]", required=False)
+@_own("host", "The address to listen on.")
+@_own("port", "0 takes a free one.", type=click.IntRange(0, 65535))
+@_own("served_model_name", "The name in the API, if not MODEL. May be repeated.", multiple=True)
+@_own("api_key", f"Guards all but /health. Or set {_KEY_VARIABLES[0]}.", multiple=True)
+@_own("public_metrics", "Serve /metrics without the key.", is_flag=True)
+@_own("chat_template", "A Jinja file, or its text, in place of the model's.")
+@_own("ssl_certfile", "Serve HTTPS with this certificate.")
+@_own("ssl_keyfile", "The certificate's key.")
+@_own("max_body_size", "Of a request.", type=_size, default="4MiB", metavar="SIZE")
+@_own("max_queued_requests", "Choices that may wait beyond a full batch.", type=click.IntRange(0))
+@_own("max_logprobs", "The most that are listed for a token.", type=click.IntRange(0))
+@_own("client_timeout", "Seconds that a client may take to send, or not read.", type=_SECONDS)
+@_own("stall_timeout", "Seconds without a step after which /health fails.", type=_SECONDS)
+@_own("shutdown_timeout", "Seconds that open requests get.", type=click.FloatRange(0, 1e6))
+@_own("disable_log_requests", "Log no line for each.", "--disable_uvicorn_access_log", is_flag=True)
+@click.option("--log_level", type=click.Choice(list(LEVELS), case_sensitive=False))
+@setting_options
+@foreign_options
+@click.pass_context
+def serve(
+    context: click.Context, /, name: str | None, log_level: str | None, **options: Any
+) -> None:
+    """Serve a model over OpenAI's HTTP API.
+
+    Each top-level setting is a flag too, also by its name in vLLM or trtllm-serve.
+    """
+    show_logs(log_level)
+    if name and options["model"] not in (None, name):
+        raise InputError(f"there are two models, {shown(name)} and --model; give one")
+    from_file = _take_from_file(context, options)
+    flags = take_foreign_flags(options) + from_flags([("MODEL", "model", name)])
+    config, _ = take_configuration(options, flags, from_file)
+    for key in ("client_timeout", "stall_timeout", "shutdown_timeout"):
+        if math.isnan(options[key]):
+            raise InputError(f"--{key} should be a number of seconds")
+    options["api_key"] = _api_keys(options["api_key"])
+    options["chat_template"] = _template(options["chat_template"])
+    options["served_model_name"] = options["served_model_name"] or (str(config.settings.model),)
+
+    from tierline.server import lifecycle  # slow to import, and no use to --help
+
+    lifecycle.serve(config, ServerOptions(**options))

@@ -1,0 +1,116 @@
+"""The flags of `vllm serve` and `trtllm-serve` that set the engine's settings, or nothing."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tierline.cli.options import SETTING_FLAGS, F, from_flags, with_options
+from tierline.config.fields import off_values_of, types_of
+from tierline.config.foreign import NO_LORA, NO_RAY
+from tierline.config.resolve import BLOCKS, FIELDS, GPU_FRACTION, Assignment
+from tierline.config.settings import ALIASES
+from tierline.config.yaml_input import parse_yaml
+from tierline.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_TRTLLM_NAMES = {
+    "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
+    "cp_size": "context_parallel_size",
+    "ep_size": "moe_expert_parallel_size",
+    "free_gpu_memory_fraction": GPU_FRACTION,
+    "kv_cache_free_gpu_memory_fraction": GPU_FRACTION,
+}
+# Both programs have a flag for each top-level setting.
+_SETTINGS = {
+    flag: name
+    for flag, name in ({name: name for name in FIELDS} | ALIASES | _TRTLLM_NAMES).items()
+    if "." not in flag and f"--{flag}" not in SETTING_FLAGS and name not in BLOCKS
+}
+_SHORT = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp"}
+_IN_HELP = {
+    "revision",
+    "tokenizer",
+    "max_model_len",
+    "max_num_seqs",
+    "tensor_parallel_size",
+    "seed",
+}
+
+# These ask for what the server does anyway.
+_ALWAYS_ON = "enable_auto_tool_choice", "enable_prompt_tokens_details"
+_NOT_APPLIED = {
+    "swap_space": "kv_cache_config.host_cache_size sizes the host tier",
+    "device": "--backend chooses the device",
+    "uvicorn_log_level": "--log_level sets what is logged",
+}
+_SWITCHES_NOT_APPLIED = {
+    "disable_custom_all_reduce": "it tunes vLLM's own GPU kernels",
+    "disable_log_stats": "statistics are in /metrics, and never in the log",
+}
+_TAGS_ONLY = "tool calls are read as JSON in <tool_call> tags"
+# The reason, and the values that ask for nothing else than the server does.
+_REFUSED = {
+    "tool_call_parser": (_TAGS_ONLY, "hermes"),
+    "tool_parser": (_TAGS_ONLY, "qwen3"),
+    "data_parallel_size": ("start one server for each replica", "1"),
+    "distributed_executor_backend": (f"{NO_RAY} (see `tierline launch`)", "mp", "uni"),
+    "cpu_offload_gb": ("weights are not offloaded", "0"),
+    "lora_modules": (NO_LORA,),
+}
+
+
+def _is_switch(name: str) -> bool:
+    return types_of(FIELDS[name]) == [bool] or off_values_of(FIELDS[name]) == [False]
+
+
+def foreign_options(command: F) -> F:
+    options: list[Callable[[F], F]] = []
+    for flag, name in _SETTINGS.items():
+        spelling = f"--{flag}/--no_{flag}" if _is_switch(name) else f"--{flag}"
+        spellings = [spelling, *([_SHORT[flag]] if flag in _SHORT else []), flag]
+        shown: dict[str, Any] = {"help": FIELDS[name].description, "hidden": flag not in _IN_HELP}
+        options.append(click.option(*spellings, default=None, metavar="VALUE", **shown))
+    options += (click.option(f"--{flag}", hidden=True) for flag in _NOT_APPLIED | _REFUSED)
+    switches = *_ALWAYS_ON, *_SWITCHES_NOT_APPLIED, "enable_expert_parallel"
+    options += (click.option(f"--{flag}", is_flag=True, hidden=True) for flag in switches)
+    return with_options(options)(command)
+
+
+def _value(flag: str, given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    if flag in ("max_model_len", "max_num_batched_tokens"):
+        if size := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kKmM])", given):
+            unit = {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[size[2]]
+            return int(float(size[1]) * unit)
+        if flag == "max_model_len" and given in ("auto", "-1"):
+            return None
+    return parse_yaml(given, f"--{flag}").value if given.startswith(("{", "[")) else given
+
+
+def take_foreign_flags(options: dict[str, Any]) -> list[Assignment]:
+    """Removes the values of `foreign_options` from a command's options."""
+    for flag, (reason, *off_values) in _REFUSED.items():
+        if options.pop(flag) not in (None, *off_values):
+            raise InputError(f"--{flag}: {reason}; remove the flag")
+    if options.pop("enable_expert_parallel"):
+        raise InputError("--enable_expert_parallel: give the number of groups with --ep")
+    for flag, reason in (_NOT_APPLIED | _SWITCHES_NOT_APPLIED).items():
+        if options.pop(flag):
+            logger.warning("--%s is not applied: %s", flag, reason)
+    for flag in _ALWAYS_ON:
+        del options[flag]
+    assignments = from_flags(
+        (f"--{flag}", name, _value(flag, options.pop(flag))) for flag, name in _SETTINGS.items()
+    )
+    others = from_flags((flag, name, options[flag[2:]]) for flag, name in SETTING_FLAGS.items())
+    first: dict[str, Assignment] = {}
+    for new in (*others, *assignments):
+        if str((old := first.setdefault(new.name, new)).value) != str(new.value):
+            raise InputError(f"{old.origin} and {new.origin} both set {new.name}; keep one")
+    return assignments

@@ -1,0 +1,138 @@
+"""Runs an order on the engine, and sends its reply."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tierline.outputs import RequestOutput
+from tierline.runtime.generation import Cursor, Generation, jobs_of
+from tierline.runtime.reuse import Reuse
+from tierline.server.errors import ApiError
+from tierline.server.orders import Order
+from tierline.server.replies import Json, Reply
+from tierline.server.service import SHUTTING_DOWN, Service
+
+_CLIENT_LEFT = 499  # nginx's status, which only the log sees
+_PIECE_BYTES = 1 << 16
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_encode = msgspec.json.Encoder().encode
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    data = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+    if not data.isascii():  # some clients split lines at these too
+        for mark in "\x85\u2028\u2029":
+            data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return data
+
+
+async def _send_body(send: Send, data: bytes, last: bool = False) -> None:
+    """In pieces, so that what a client leaves unread waits here and not in the transport."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        more = not last or end < len(data)
+        await send({"type": "http.response.body", "body": data[start:end], "more_body": more})
+
+
+class Exchange(Response):
+    """A slow client gets fewer and larger chunks; nothing queues up for it."""
+
+    def __init__(self, service: Service, order: Order, arrived_ns: int) -> None:
+        super().__init__()
+        self._service, self._order, self._arrived_ns = service, order, arrived_ns
+        self._changed = asyncio.Event()
+        self._cursors: list[Cursor] = []
+        self._left = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            self._submit()
+            await (self._stream(send) if self._order.request.stream else self._answer(send))
+        finally:
+            watcher.cancel()
+            self._abort()
+            self._cursors.clear()
+
+    def _submit(self) -> None:
+        service, order, request = self._service, self._order, self._order.request
+        wake, reuse = partial(service.wake, self._changed), Reuse(request.cache_salt)
+        generations = [
+            Generation(service.runtime, p.tokens, order.params, None, request.stream, wake, reuse)
+            for p in order.prompts
+        ]
+        jobs = jobs_of(generations)
+        for index, job in enumerate(jobs):
+            job.guide = order.guides[index] if order.guides else None
+            service.metrics.watch(job, self._arrived_ns)
+        service.runtime.thread.submit(jobs)
+        self._cursors = list(map(Cursor, generations))
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        self._abort()
+
+    def _abort(self) -> None:
+        for cursor in self._cursors:
+            cursor.generation.abort()
+
+    async def _news(self) -> list[tuple[int, RequestOutput]]:
+        await self._changed.wait()
+        self._changed.clear()
+        news = []
+        for prompt, cursor in enumerate(self._cursors):
+            if output := cursor.advance():
+                self._check(output)
+                news.append((prompt, output))
+        return news
+
+    def _check(self, output: RequestOutput) -> None:
+        if self._left:
+            raise ApiError("the client has left", status=_CLIENT_LEFT)
+        if output.error:
+            # While the engine lives, an error comes from the request's own grammar or penalties.
+            raise ApiError(
+                output.error, status=503 if self._service.runtime.thread.failure else 400
+            )
+        for own in output.outputs:
+            if own.finish_reason == "abort":
+                raise ApiError(SHUTTING_DOWN, status=503)
+
+    async def _stream(self, send: Send) -> None:
+        reply, unfinished = Reply(self._order), len(self._cursors)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        chunks: list[Json] = []
+        try:
+            while unfinished:
+                await _send_body(send, _events(chunks))
+                chunks = []
+                for prompt, output in await self._news():
+                    chunks += reply.chunks(prompt, output)
+                    unfinished -= output.finished
+            chunks += reply.last_chunks()
+        except Exception as error:
+            chunks = [ApiError.of(error).body()]
+        await _send_body(send, _events(chunks) + b"data: [DONE]\n\n", last=True)
+
+    async def _answer(self, send: Send) -> None:
+        outputs: dict[int, RequestOutput] = {}
+        while len(outputs) < len(self._cursors):
+            outputs.update(await self._news())
+
+        def render() -> bytes:
+            return _encode(Reply(self._order).whole(outputs[index] for index in sorted(outputs)))
+
+        body = await asyncio.to_thread(render) if self._order.bytes_of else render()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_body(send, body, last=True)

@@ -1,0 +1,59 @@
+"""What a request's output is held to, in llguidance's Lark syntax."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tierline.server.errors import ApiError
+from tierline.server.schemas import Function, ResponseFormat
+from tierline.server.tool_calls import CLOSE_TAG, OPEN_TAG
+from tierline.text.grammar import Vocabulary, json_rule
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def answer_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
+    if wanted is None:
+        return None
+    schema = wanted.json_schema.schema if wanted.json_schema else None
+    if (wanted.type == "json_schema") != (schema is not None):
+        raise ApiError(
+            "response_format needs json_schema.schema if its type is json_schema, and only then",
+            "response_format",
+        )
+    return {"type": "object"} if wanted.type == "json_object" else schema
+
+
+def for_answer(schema: dict[str, Any]) -> str:
+    return f"start: {json_rule(schema)}"
+
+
+def _call_rules(functions: Sequence[Function], all_strict: bool) -> list[str]:
+    heads = [json.dumps(f'{{"name": "{function.name}", "arguments": ') for function in functions]
+    choices = (f'{head} arguments_{index} "}}"' for index, head in enumerate(heads))
+    rules = [f"call: {' | '.join(choices)}"]
+    for index, function in enumerate(functions):
+        own = (function.parameters or _NO_ARGUMENTS) if all_strict or function.strict else {}
+        rules.append(f"arguments_{index}: {json_rule({'type': 'object', **own})}")
+    return rules
+
+
+def for_forced_calls(functions: Sequence[Function], several: bool) -> str:
+    start = r'start: call ("\n" call)*' if several else "start: call"
+    return "\n".join([start, *_call_rules(functions, all_strict=True)])
+
+
+def for_optional_calls(
+    functions: Sequence[Function], schema: dict[str, Any] | None, vocabulary: Vocabulary
+) -> str:
+    """Calls between tags, either among free text or in place of an answer to a schema."""
+    opening, closing = (
+        tag if vocabulary.is_special(tag) else json.dumps(tag) for tag in (OPEN_TAG, CLOSE_TAG)
+    )
+    rules = [rf'rest: "\n"? call "\n"? {closing}', *_call_rules(functions, all_strict=False)]
+    if schema is not None:
+        start = rf'start: answer | {opening} rest ("\n"? {opening} rest)*'
+        return "\n".join([start, f"answer: {json_rule(schema)}", *rules])
+    lead = "lead" if opening == OPEN_TAG else "lead[lazy]"
+    text = f"{lead}: TEXT {opening}", r"TEXT: /(\n|.)*/"
+    return "\n".join(["start: (lead rest)* TEXT", *text, *rules])

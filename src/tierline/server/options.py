@@ -1,0 +1,31 @@
+"""The server's own settings, and its limits."""
+
+from dataclasses import dataclass, field
+
+MAX_NESTING = 64
+MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_SCHEMA_BYTES = 64 << 10  # all that one request's output is held to
+MAX_TOOLS = 128
+MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_LISTED_TOKENS = 4096  # in logit_bias or stop_token_ids
+MAX_SCORES = 1 << 22  # log-probabilities in one reply
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    served_model_name: tuple[str, ...]  # the first is the one that metrics carry
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    public_metrics: bool = False
+    chat_template: str | None = None
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    max_body_size: int = 4 << 20
+    max_queued_requests: int = 1024
+    max_logprobs: int = 20
+    client_timeout: float = 60.0
+    stall_timeout: float = 120.0
+    shutdown_timeout: float = 20.0
+    disable_log_requests: bool = False

@@ -1,0 +1,256 @@
+"""Checks a request against the model, and works out what the engine is to do for it."""
+
+import threading
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from msgspec import UNSET
+
+from tierline.config.sampling import SamplingParams
+from tierline.errors import InputError, shown
+from tierline.runtime.assembly import Runtime
+from tierline.server import grammars
+from tierline.server.conversation import Conversations
+from tierline.server.errors import ApiError
+from tierline.server.options import MAX_CHOICES, MAX_SCHEMA_BYTES, MAX_SCORES, ServerOptions
+from tierline.server.schemas import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    NamedTool,
+    Request,
+    Sampling,
+    TokenizeRequest,
+)
+from tierline.server.tool_calls import CLOSE_TAG, OPEN_TAG, CallLines, CallReader, TaggedCalls
+from tierline.text.grammar import Guide, Vocabulary
+from tierline.text.tokenizer import Tokenizer
+
+_DEFAULT_COMPLETION_TOKENS = 16
+_PASSED_ON = SamplingParams.model_fields.keys() & set(Sampling.__struct_fields__)
+_TOO_LONG = "context_length_exceeded"
+
+
+class Prompt(NamedTuple):
+    tokens: "array[int]"
+    echo: str = ""
+
+
+@dataclass
+class Order:
+    request: Sampling
+    model: str
+    prompts: list[Prompt]
+    params: SamplingParams
+    guides: list[Guide] = field(default_factory=list)  # one for each choice, or none
+    call_reader: Callable[[], CallReader] | None = None
+    bytes_of: Callable[[int], bytes] | None = None  # of a token, if the reply has scores
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.params.n
+
+
+class Orders:
+    """Its methods may take a while, and may be called on any thread."""
+
+    def __init__(self, runtime: Runtime, options: ServerOptions) -> None:
+        self._runtime, self._model, self._options = runtime, runtime.model, options
+        self._vocabulary: Vocabulary | None = None
+        self._building = threading.Lock()
+
+    def model_name(self, name: str | None) -> str:
+        names = self._options.served_model_name
+        if name and name not in names:
+            message = f"the model {shown(name)} is not served here; use {names[0]}"
+            raise ApiError(message, "model", 404, "model_not_found")
+        return name or names[0]
+
+    def completion(self, request: CompletionRequest) -> Order:
+        given = request.prompt
+        single = isinstance(given, str) or not given or isinstance(given[0], int)
+        each: list[Any] = [given] if single else list(given)
+        if len(each) * request.n > MAX_CHOICES:
+            raise ApiError(f"the prompts times n are over {MAX_CHOICES}; send fewer", "prompt")
+        if request.max_tokens == 0 and not request.echo:
+            raise ApiError("max_tokens can be 0 only with echo", "max_tokens")
+        limit = _DEFAULT_COMPLETION_TOKENS if request.max_tokens is UNSET else request.max_tokens
+        params = self._params(
+            request,
+            max_tokens=1 if limit == 0 else limit,  # the reply drops that token
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.echo else None,
+        )
+        prompts = []
+        for prompt in each:
+            if isinstance(prompt, int):
+                raise ApiError("prompt mixes token ids with whole prompts", "prompt")
+            tokens = self._tokens(prompt, request, request.max_tokens or params.min_tokens)
+            if request.echo and (request.truncate_prompt_tokens or not isinstance(prompt, str)):
+                prompt = self._tokenizer("echo").decode(tokens, params.skip_special_tokens)
+            prompts.append(Prompt(tokens, prompt if request.echo else ""))
+        order = self._order(request, prompts, params)
+        if (schema := grammars.answer_schema(request.response_format)) is not None:
+            self._hold_to(order, grammars.for_answer(schema), "response_format")
+        return order
+
+    def chat(self, request: ChatRequest) -> Order:
+        limits = {request.max_completion_tokens, request.max_tokens} - {None, UNSET}
+        if len(limits) > 1:
+            raise ApiError("max_tokens and max_completion_tokens differ; give one", "max_tokens")
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        logprobs = request.top_logprobs if request.logprobs else None
+        params = self._params(request, max_tokens=next(iter(limits), None), logprobs=logprobs)
+        conversations = self._conversations()
+        text = conversations.render(request)
+        tokens = self._tokens(text, request, params.max_tokens or params.min_tokens)
+        order = self._order(request, [Prompt(tokens)], params)
+        schema, choice = grammars.answer_schema(request.response_format), request.tool_choice
+        if choice not in ("auto", "none"):
+            self._force_calls(order, request)
+        elif choice == "auto" and request.tools:
+            self._allow_calls(order, request, schema, conversations)
+        elif schema is not None:
+            self._hold_to(order, grammars.for_answer(schema), "response_format")
+        return order
+
+    def tokenize(self, request: TokenizeRequest) -> dict[str, Any]:
+        self.model_name(request.model)
+        tokenizer, text = self._tokenizer("/tokenize"), request.prompt
+        if (text is None) == (request.messages is None):
+            raise ApiError("give either prompt or messages", "prompt")
+        if text is not None and (request.tools or request.chat_template_kwargs):
+            raise ApiError("tools and chat_template_kwargs need messages", "prompt")
+        special = request.add_special_tokens
+        tokens = tokenizer.encode(
+            self._conversations().render(request) if text is None else text,
+            text is not None if special is None else special,
+        )
+        spelt = list(map(tokenizer.spelling, tokens)) if request.return_token_strs else None
+        length = self._runtime.max_seq_len
+        return {
+            "count": len(tokens),
+            "max_model_len": length,
+            "tokens": tokens,
+            "token_strs": spelt,
+        }
+
+    def detokenize(self, request: DetokenizeRequest) -> dict[str, Any]:
+        self.model_name(request.model)
+        tokens = self._model.checked_tokens(request.tokens, "tokens")
+        return {"prompt": self._tokenizer("/detokenize").decode(tokens, False)}
+
+    def _tokenizer(self, purpose: str) -> Tokenizer:
+        return self._model.require_tokenizer(purpose)
+
+    def _conversations(self) -> Conversations:
+        return Conversations(self._tokenizer("chat").chat_template, self._options.chat_template)
+
+    def _built_vocabulary(self) -> Vocabulary:
+        with self._building:
+            self._vocabulary = self._vocabulary or Vocabulary(
+                self._tokenizer("structured output, or logprobs,"),
+                self._model.spec.vocab_size,
+                self._model.end_tokens,
+            )
+            return self._vocabulary
+
+    def _params(self, request: Sampling, **own: Any) -> SamplingParams:
+        if stream := request.stream_options:
+            if not request.stream:
+                raise ApiError("stream_options needs stream to be true", "stream_options")
+            if stream.include_obfuscation:
+                raise ApiError("include_obfuscation is not supported", "stream_options")
+        if (own["logprobs"] or 0) > (most := self._options.max_logprobs):
+            raise ApiError(f"at most {most} logprobs are listed (--max-logprobs)", "logprobs")
+        values = {name: getattr(request, name) for name in _PASSED_ON} | own
+        if request.top_p == 0:
+            values |= {"top_p": None, "top_k": 1}
+        return self._model.complete(SamplingParams(**values | {"stop": request.stop or None}))
+
+    def _tokens(
+        self, prompt: str | list[int], request: CompletionRequest | ChatRequest, outputs: int
+    ) -> "array[int]":
+        keep, length = request.truncate_prompt_tokens, self._runtime.max_seq_len
+        at_least = len(prompt)
+        if isinstance(prompt, str) and at_least > length:
+            at_least //= self._tokenizer("a text prompt").longest_token
+        if at_least > length and not keep:
+            raise ApiError(f"the prompt is over max_seq_len ({length} tokens)", code=_TOO_LONG)
+        tokens = self._model.prompt_tokens(prompt, request.add_special_tokens)[-(keep or 0) :]
+        if reason := self._runtime.refusal(len(tokens), outputs or 1):
+            raise ApiError(reason, code=_TOO_LONG)
+        return tokens
+
+    def _order(self, request: Sampling, prompts: list[Prompt], params: SamplingParams) -> Order:
+        order = Order(request, self.model_name(request.model), prompts, params)
+        if params.logprobs is None:
+            return order
+        scored = order.choices * (params.max_tokens or self._runtime.max_seq_len)
+        if params.prompt_logprobs is not None:
+            scored += params.n * sum(len(prompt.tokens) for prompt in prompts)
+        if scored * (params.logprobs + 1) > MAX_SCORES:
+            message = f"the reply could hold over {MAX_SCORES} logprobs; lower max_tokens or n"
+            raise ApiError(message, "logprobs")
+        tokenizer = self._tokenizer("logprobs")
+        try:
+            order.bytes_of = self._built_vocabulary().bytes_of
+        except InputError:
+            order.bytes_of = lambda token: tokenizer.spelling(token).encode()
+        return order
+
+    def _hold_to(self, order: Order, grammar: str, param: str) -> None:
+        if order.params.ignore_eos or order.params.min_tokens:
+            raise ApiError(f"{param} ends the output, so drop ignore_eos and min_tokens", param)
+        if len(grammar) > MAX_SCHEMA_BYTES:
+            raise ApiError(f"{param} has over {MAX_SCHEMA_BYTES} bytes of schema", param)
+        try:
+            first = self._built_vocabulary().guide(grammar)
+        except InputError as error:
+            raise ApiError(f"{param} cannot be enforced: {error}", param) from None
+        order.guides = [first, *(first.fork() for _ in range(order.choices - 1))]
+
+    def _force_calls(self, order: Order, request: ChatRequest) -> None:
+        functions, several = [t.function for t in request.tools or ()], request.parallel_tool_calls
+        if isinstance(choice := request.tool_choice, NamedTool):
+            functions, several = [f for f in functions if f.name == choice.function.name], False
+        if not functions:
+            raise ApiError("tool_choice asks for a function that tools lacks", "tool_choice")
+        self._hold_to(order, grammars.for_forced_calls(functions, several), "tools")
+        order.call_reader = CallLines
+
+    def _allow_calls(
+        self,
+        order: Order,
+        request: ChatRequest,
+        schema: dict[str, Any] | None,
+        conversations: Conversations,
+    ) -> None:
+        if not conversations.asks_for_tagged_calls():
+            raise ApiError(
+                f"tool_choice auto needs a chat template that asks for JSON in {OPEN_TAG} tags;"
+                " use required or name a function, or start the server with --chat-template",
+                "tool_choice",
+            )
+        functions = [tool.function for tool in request.tools or ()]
+        if schema is not None or any(function.strict for function in functions):
+            grammar = grammars.for_optional_calls(functions, schema, self._built_vocabulary())
+            self._hold_to(order, grammar, "tools")
+        tokenizer, params = self._tokenizer("tools"), order.params
+        if OPEN_TAG not in tokenizer.decode(tokenizer.encode(OPEN_TAG, False)):
+            params.skip_special_tokens = False
+        if not request.parallel_tool_calls:
+            params.stop = [*params.stop, CLOSE_TAG]
+        order.call_reader = partial(TaggedCalls, {function.name for function in functions})
+
+
+def is_quick(request: Request) -> bool:
+    """Whether a small request's order needs no grammar and no vocabulary."""
+    if not isinstance(request, CompletionRequest | ChatRequest):
+        return True
+    unscored = request.logprobs is None or request.logprobs is False
+    return unscored and not (request.response_format or getattr(request, "tools", None))

@@ -1,0 +1,146 @@
+"""Turns the engine's outputs into the API's objects. A whole reply is a stream read at once."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from tierline.outputs import CompletionOutput, RequestOutput
+from tierline.server.logprobs import Scored, Scores
+from tierline.server.orders import Order
+from tierline.server.schemas import ChatRequest, StreamOptions
+from tierline.server.tool_calls import CallPiece
+
+Json = dict[str, Any]
+
+
+class _Choice:
+    def __init__(self, order: Order, index: int) -> None:
+        self._order, self._index = order, index
+        self._scores = order.bytes_of and Scores(order.bytes_of, order.params.logprobs or 0)
+        self._begun = self._ended = False
+        self.tokens = self._characters = 0
+
+    def news(self, whole: RequestOutput, own: CompletionOutput) -> Json | None:
+        request, new = self._order.request, own.token_ids[self.tokens :]
+        if self._ended or not (new or own.finish_reason):
+            return None
+        choice: Json = {"index": self._index, "logprobs": None, "finish_reason": own.finish_reason}
+        if own.finish_reason:
+            choice["stop_reason"] = own.stop_reason
+        text, self._characters = own.text[self._characters :], len(own.text)
+        if request.max_tokens == 0:
+            text, new = "", []
+            choice |= {"finish_reason": "length", "stop_reason": None}
+        if request.return_token_ids:
+            choice["token_ids"] = new
+            if not self._begun:
+                choice["prompt_token_ids"] = whole.prompt_token_ids
+        scored = zip(new, own.logprobs[self.tokens :], strict=False) if own.logprobs else ()
+        self._ended = own.finish_reason is not None
+        self._fill(choice, text, scored, whole)
+        self._begun, self.tokens = True, self.tokens + len(new)
+        return choice
+
+    def _fill(self, choice: Json, text: str, scored: Scored, whole: RequestOutput) -> None:
+        raise NotImplementedError
+
+
+class _TextChoice(_Choice):
+    def _fill(self, choice: Json, text: str, scored: Scored, whole: RequestOutput) -> None:
+        if not self._begun:
+            text = self._order.prompts[self._index // self._order.params.n].echo + text
+            if whole.prompt_logprobs:
+                echoed = zip(whole.prompt_token_ids, whole.prompt_logprobs, strict=True)
+                scored = chain(echoed, scored)
+        choice["text"] = text
+        if self._scores:
+            choice["logprobs"] = self._scores.for_completion(scored)
+
+
+class _ChatChoice(_Choice):
+    def __init__(self, order: Order, index: int) -> None:
+        super().__init__(order, index)
+        self._reader = order.call_reader() if order.call_reader else None
+        self._calls = 0
+
+    def _fill(self, choice: Json, text: str, scored: Scored, whole: RequestOutput) -> None:
+        stream = self._order.request.stream
+        # The role comes with the first token, since clients time the first chunk as that.
+        message: Json = {"content": text} if self._begun else {"role": "assistant", "content": text}
+        if self._reader:
+            content, pieces = self._reader.read(text, self._ended)
+            message["content"] = content or (None if pieces or stream else "")
+            if pieces:
+                message["tool_calls"] = [self._call(piece, stream) for piece in pieces]
+            if self._calls and choice["finish_reason"] == "stop":
+                choice["finish_reason"] = "tool_calls"
+        choice["delta" if stream else "message"] = message
+        if self._scores:
+            choice["logprobs"] = self._scores.for_chat(scored)
+
+    def _call(self, piece: CallPiece, stream: bool) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.name:
+            self._calls += 1
+            call["function"]["name"] = piece.name
+            # Mistral's templates take back only ids of nine letters and digits.
+            call |= {"id": secrets.token_hex(5)[:9], "type": "function"}
+        return {"index": self._calls - 1, **call} if stream else call
+
+
+class Reply:
+    def __init__(self, order: Order) -> None:
+        request, chat = order.request, isinstance(order.request, ChatRequest)
+        kind = f"chat.completion{'.chunk' if request.stream else ''}" if chat else "text_completion"
+        self._head = {
+            "id": f"{'chat' if chat else ''}cmpl-{secrets.token_hex(16)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": order.model,
+        }
+        self._n, self._options = order.params.n, request.stream_options or StreamOptions()
+        make = _ChatChoice if chat else _TextChoice
+        self._choices = [make(order, index) for index in range(order.choices)]
+        self._prompt_tokens = [len(prompt.tokens) for prompt in order.prompts]
+        self._cached_tokens = [0] * len(order.prompts)
+        self._completion_tokens = 0
+
+    def whole(self, outputs: Iterable[RequestOutput]) -> Json:
+        choices = [c for prompt, output in enumerate(outputs) for c in self._news(prompt, output)]
+        return {**self._head, "choices": choices, "usage": self._usage()}
+
+    def chunks(self, prompt: int, output: RequestOutput) -> list[Json]:
+        chunks = [{**self._head, "choices": [choice]} for choice in self._news(prompt, output)]
+        if self._options.continuous_usage_stats or self._options.include_usage:
+            usage = self._usage() if self._options.continuous_usage_stats else None
+            for chunk in chunks:
+                chunk["usage"] = usage
+        return chunks
+
+    def last_chunks(self) -> list[Json]:
+        wanted = self._options.include_usage
+        return [{**self._head, "choices": [], "usage": self._usage()}] if wanted else []
+
+    def _news(self, prompt: int, output: RequestOutput) -> list[Json]:
+        self._cached_tokens[prompt], found = output.num_cached_tokens, []
+        # The first choice scores the prompt, and the others' echoes have to wait for that.
+        if output.prompt_logprobs is not None and not output.outputs[0].token_ids:
+            return []
+        for own in output.outputs:
+            choice = self._choices[prompt * self._n + own.index]
+            before = choice.tokens
+            if news := choice.news(output, own):
+                found.append(news)
+                self._completion_tokens += choice.tokens - before
+        return found
+
+    def _usage(self) -> Json:
+        prompt_tokens = sum(self._prompt_tokens)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
+        }

@@ -1,0 +1,64 @@
+"""What the routes share: the engine, the places in its queue, and whether it takes work."""
+
+import asyncio
+import contextlib
+from collections import deque
+
+from tierline.runtime.assembly import Runtime
+from tierline.server.errors import ApiError
+from tierline.server.metrics import Metrics
+from tierline.server.options import ServerOptions
+from tierline.server.orders import Orders
+
+SHUTTING_DOWN = "the server is shutting down"
+
+
+class Service:
+    """Belongs to the event loop, but for `wake`."""
+
+    def __init__(self, runtime: Runtime, options: ServerOptions) -> None:
+        self.runtime, self.options = runtime, options
+        self.orders = Orders(runtime, options)
+        self.metrics = Metrics(runtime, options.served_model_name[0])
+        self.draining = False
+        self.capacity = runtime.config.settings.max_batch_size + options.max_queued_requests
+        self.taken = 0
+        self._loop = asyncio.get_running_loop()
+        self._due: deque[asyncio.Event] = deque()
+        self._posted = False
+
+    def trouble(self) -> str | None:
+        thread = self.runtime.thread
+        if (seconds := thread.seconds_without_progress()) > self.options.stall_timeout:
+            return thread.failure or f"the engine has not finished a step for {seconds:.0f} seconds"
+        return thread.failure or (SHUTTING_DOWN if self.draining else None)
+
+    def wake(self, event: asyncio.Event) -> None:
+        """Sets the event from the engine's thread. A whole step's events take one system call."""
+        self._due.append(event)
+        if not self._posted:
+            self._posted = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._set_due)
+
+    def _set_due(self) -> None:
+        self._posted = False
+        while self._due:
+            self._due.popleft().set()
+
+
+class Places:
+    """One request's. It keeps them until its reply is sent, so unread replies are bounded too."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._held = service, 0
+
+    def hold(self, count: int) -> None:
+        service = self._service
+        if count > service.capacity:
+            raise ApiError(f"{count} choices are more than the server holds ({service.capacity})")
+        if service.taken - self._held + count > service.capacity:
+            message = "the queue is full; try again, or raise --max-queued-requests"
+            raise ApiError(message, status=429, code="rate_limit_exceeded")
+        service.taken += count - self._held
+        self._held = count

@@ -1,0 +1,114 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.cluster.processes import BIN
+from tests.server.running import ENDLESS
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+TEXT = {"prompt": "Hi", "max_tokens": 1}
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+JSON = {"response_format": {"type": "json_object"}}
+
+
+@pytest.fixture(scope="module")
+def neighbour(server):
+    """A stream that has to outlive every bad request."""
+    connection = server.open("/v1/completions", ENDLESS)
+    assert server.has_running(1)
+    yield
+    assert server.has_running(1)
+    connection.close()
+    assert server.has_running(0)
+
+
+def message_of(reply, status):
+    assert reply.status == status, reply.text
+    assert set(reply.json["error"]) == {"message", "type", "param", "code"}
+    return reply.json["error"]["message"]
+
+
+REFUSED = [
+    ({}, "prompt is missing"),
+    ({"prompt": ""}, "empty"),
+    ({"prompt": []}, "empty"),
+    ({"prompt": [1, 259]}, "prompt[1] is 259"),
+    ({"prompt": [1, True]}, "prompt[1]"),
+    ({"prompt": ["a", 1]}, "mixes"),
+    ({"prompt": [0] * 200_000}, "over max_seq_len"),
+    ({**TEXT, "max_tokens": 1 << 17}, "over max_seq_len"),
+    ({**TEXT, "max_tokens": 0}, "echo"),
+    ({**TEXT, "n": 129}, "<= 128"),
+    ({"prompt": ["a"] * 9, "n": 128}, "over 1024"),
+    ({**TEXT, "logprobs": 21}, "at most 20"),
+    ({**TEXT, "logprobs": 20, "n": 128, "max_tokens": 9000}, "lower max_tokens or n"),
+    ({**TEXT, "temperature": "hot"}, "temperature"),
+    ({**TEXT, "temprature": 1}, "did you mean temperature"),
+    ({**TEXT, "logit_bias": {"259": 1}}, "logit_bias"),
+    ({**TEXT, "logit_bias": {"x": 1}}, "logit_bias"),
+    ({**TEXT, "logit_bias": {"1": 101}}, "logit_bias"),
+    ({**TEXT, "stop": ["a"] * 33}, "stop"),
+    ({**TEXT, "stream_options": {}}, "needs stream"),
+    ({**TEXT, "best_of": 2}, "best_of is not supported"),
+    ({**TEXT, "suffix": "end"}, "suffix is not supported"),
+    ({**TEXT, "min_tokens": 2}, "min_tokens"),
+    ({**TEXT, "min_tokens": 1, "stop_token_ids": list(range(259))}, "bans every token"),
+    ({**CHAT, "messages": []}, "messages"),
+    ({**CHAT, "messages": IMAGE}, "only text parts"),
+    ({**CHAT, "messages": [{"role": "user"}]}, "content"),
+    ({**CHAT, "chat_template": "{{ 1 }}"}, "--chat-template"),
+    ({**CHAT, "chat_template_kwargs": {"messages": []}}, "as a field"),
+    ({**CHAT, "max_completion_tokens": 2}, "differ"),
+    ({**CHAT, "top_logprobs": 2}, "needs logprobs"),
+    ({**CHAT, "tool_choice": "required"}, "tools lacks"),
+    ({**CHAT, "response_format": {"type": "json_schema"}}, "json_schema.schema"),
+    ({**CHAT, **JSON, "ignore_eos": True}, "ignore_eos"),
+    (b"", "not JSON"),
+    (b"[]", "JSON object"),
+    (b'{"prompt": "\xff"}', "UTF-8"),
+    (b'{"prompt": "\\ud800"}', "not JSON"),
+    (b'{"prompt": "a", "temperature": NaN}', "not JSON"),
+    (b'{"prompt": "a", "seed": %b}' % (b"9" * 5000), "not JSON"),
+    (b'{"user": "\\\\", "prompt": %b' % (b"[" * 1_000_000), "nested more than 64"),
+]
+
+
+@pytest.mark.parametrize(("body", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
+def test_a_bad_request_gets_a_400_that_names_the_cause(server, neighbour, body, cause):
+    chat = isinstance(body, dict) and "messages" in body
+    assert cause in message_of(server.ask(f"/v1/{'chat/' * chat}completions", body), 400)
+
+
+def test_other_refusals_have_the_same_shape(server, neighbour):
+    assert "use tiny" in message_of(server.ask("/v1/completions", {**TEXT, "model": "x"}), 404)
+    assert "Not Found" in message_of(server.ask("/v1/embeddings", {}), 404)
+    assert "Not Allowed" in message_of(server.ask("/v1/completions"), 405)
+    # Only the header is sent, so the reply cannot have waited for the body.
+    announced = server.ask("/v1/completions", b"", **{"content-length": 5 << 20})
+    assert "4194304 bytes" in message_of(announced, 413)
+    assert message_of(server.ask("/v1/completions", (b" " * (1 << 20) for _ in range(5))), 413)
+
+
+def test_brackets_in_text_are_not_nesting(server):
+    body = json.dumps({"prompt": '\\"[{' * 100, "max_tokens": 1}).encode("utf-8-sig")
+    assert server.ask("/v1/completions", body).json["usage"]["prompt_tokens"] == 400
+
+
+def test_schemathesis_finds_no_server_error(own_server, tmp_path):
+    server = own_server("--max-model-len=160")
+    options = (
+        "--checks=not_a_server_error",
+        "--seed=1",
+        "--max-examples=25",
+        "--phases=coverage,fuzzing",
+    )
+    command = BIN / "schemathesis", "run", f"{server.url}/openapi.json", *options
+    done = subprocess.run(
+        [*command, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    for path in "/v1/completions", "/v1/chat/completions":
+        assert server.metric("http_requests_total", handler=path, status="4xx")
+        assert server.metric("http_requests_total", handler=path, status="2xx") > 20
+    assert "5xx" not in server.ask("/metrics").text
