@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tierline.errors import InputError, shown
 
@@ -41,3 +43,25 @@ def show_logs(level: str | None = None) -> None:
         if level.lower() not in LEVELS:
             raise InputError(f"TIERLINE_LOG_LEVEL is {shown(level)}; use {', '.join(LEVELS)}")
         logger.setLevel(LEVELS[level.lower()])
+
+
+@contextmanager
+def only_warnings(logger: logging.Logger) -> Iterator[None]:
+    """For many runs in a row: shows this logger's lines, and from the others each warning once."""
+    said = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if record.name == logger.name or logger.isEnabledFor(logging.DEBUG):
+            return True
+        known = (message := record.getMessage()) in said
+        said.add(message)
+        return record.levelno >= logging.WARNING and not known
+
+    handlers = logging.getLogger("tierline").handlers[:]
+    for handler in handlers:
+        handler.addFilter(is_news)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_news)

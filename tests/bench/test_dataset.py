@@ -5,7 +5,7 @@ import pytest
 
 from tierline import InputError
 from tierline.bench import json_rows
-from tierline.bench.dataset import read_dataset
+from tierline.bench.dataset import Shaping, read_dataset
 from tierline.config.settings import Settings
 from tierline.runtime.model import Model
 
@@ -34,9 +34,11 @@ FORMS = {
 
 @pytest.fixture
 def read(tiny, tmp_path):
-    def read(data, limit=None):
+    def read(data, limit=0):
         (tmp_path / "a.jsonl").write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_dataset(tmp_path / "a.jsonl", Model(Settings(model=tiny)), limit)
+        return read_dataset(
+            tmp_path / "a.jsonl", Model(Settings(model=tiny)), Shaping(limit)
+        ).samples
 
     return read
 
@@ -69,7 +71,7 @@ def test_rows_past_the_limit_are_not_read(read):
         ('{"prompt": "\\ud800", "output_tokens": 1}', "not valid Unicode"),
         ('{"prompt": "a", "output_tokens": 1, "lora_request": {"a": 1}}', "LoRA"),
         ('{"prompt": "a", "output_tokens": 1, "media_paths": ["a"]}', "images"),
-        ('{"turns": ["a"], "output_tokens": 1}', "multi-turn"),
+        ('{"turns": ["a", 1], "output_tokens": 1}', "give a list of texts"),
         ('{"prompt": "a", "output_tok', "not valid JSON"),
         ('{"prompt": "a", "output_tokens": 1', "not valid JSON"),
         ("prompt,output_tokens", "must be a JSON object"),

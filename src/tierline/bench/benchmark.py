@@ -1,223 +1,191 @@
 """One benchmark from start to end: check, load, warm up, measure, report."""
 
 import logging
+import os
 import random
+import secrets
 import signal
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
 
 from tierline.backends.choice import choose_backend
 from tierline.bench import report as reports
 from tierline.bench.cache_state import scratch_tier
-from tierline.bench.dataset import Sample, read_dataset
-from tierline.bench.files import as_json, check_outputs, write_whole
-from tierline.bench.iterations import IterationLog
-from tierline.bench.load import ClosedLoop, Load
-from tierline.bench.profile import profile_report
+from tierline.bench.definition import DEFAULT_TIMEOUT, Benchmark
+from tierline.bench.endpoint.address import Address
+from tierline.bench.engine_subject import EngineSubject
+from tierline.bench.files import as_json, check_outputs, write_each
+from tierline.bench.iterations import IterationLog, TierHistory
+from tierline.bench.load import Failure, Load
+from tierline.bench.pages.run import run_page
 from tierline.bench.report import Run
+from tierline.bench.sample import conversations_of
 from tierline.bench.sampler_options import read_sampling
-from tierline.bench.synthetic import DEFAULT_SEED, Vocabulary, built_in_samples
+from tierline.bench.subject import Subject
+from tierline.bench.synthetic import DEFAULT_SEED
 from tierline.bench.text_report import format_dataset, format_report
-from tierline.config.resolve import DISK_BYTES, Configuration
-from tierline.errors import EngineError, InputError, TierlineError
+from tierline.config.resolve import DISK_BYTES
+from tierline.errors import EngineError, InputError
 from tierline.progress import progress_bar
 from tierline.runtime.assembly import Runtime
+from tierline.runtime.lexicon import Lexicon
 from tierline.runtime.model import Model
-from tierline.runtime.reuse import PRIVATE
 from tierline.runtime.world import check_world
+
+if TYPE_CHECKING:
+    from tierline.bench.endpoint.subject import EndpointSubject
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN_REQUESTS = {"throughput": 16, "latency": 4}
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    command: str
-    config: Configuration
-    model_name: str
-    model_path: str | None = None
-    config_file: Path | None = None
-    dataset: Path | None = None
-    sampler_options: Path | None = None
-    num_requests: int = 0
-    warmup: int = 2
-    concurrency: int = -1
-    duration: float | None = None
-    streaming: bool = False
-    profile: bool = False
-    eos_id: int = -1
-    cache_state: str | None = None
-    report_json: Path | None = None
-    output_json: Path | None = None
-    request_json: Path | None = None
-    iteration_log: Path | None = None
-    flags_not_applied: dict[str, str] = field(default_factory=dict)
+_OUTPUTS = "report_json", "report_html", "output_json", "request_json", "iteration_log"
 
 
 def run_benchmark(benchmark: Benchmark) -> None:
     """Prints and writes the reports, and then raises whatever kept the run from being whole."""
-    if benchmark.cache_state == "cold" and benchmark.config.value(DISK_BYTES):
-        with scratch_tier(benchmark.config) as config:
-            run = _start(replace(benchmark, config=config))
-            run.scratch_tier = True
-            _finish(benchmark, run)
+    b = benchmark
+    check_outputs({f"--{name}": getattr(b, name) for name in _OUTPUTS}, b.inputs)
+    with _started(b) as run:
+        log = history = None
+        if isinstance(engine := run.subject, EngineSubject):
+            log = IterationLog(engine.runtime) if b.iteration_log else None
+            history = TierHistory(engine.runtime) if b.report_html else None
+            engine.observers += (own.observe for own in (log, history) if own)
+
+        def publish() -> None:
+            report = reports.build_report(run)
+            contents = (
+                (b.report_json, lambda: as_json(report)),
+                (b.output_json, lambda: as_json(reports.build_outputs(run))),
+                (b.request_json, lambda: as_json(reports.build_requests(run))),
+                (b.iteration_log, lambda: log.lines() if log else ()),
+                (b.report_html, lambda: run_page(report, run.results.measurements, history)),
+            )
+            write_each(contents, format_report(report))
+
+        _finish(run, publish)
+    if failures := run.results.failures:
+        samples, (index, failure) = run.workload.samples, min(failures.items())
+        raise EngineError(
+            f"{len(failures)} of {len(samples)} requests failed; the first is"
+            f" {samples[index].place}: {failure.message}"
+        )
+
+
+def report_of(benchmark: Benchmark) -> dict[str, Any]:
+    """Runs it without a word of output. Requests may have failed."""
+    with _started(benchmark) as run:
+        _finish(run, lambda: None)
+        return reports.build_report(run)
+
+
+@contextmanager
+def _started(benchmark: Benchmark) -> Iterator[Run]:
+    """With the cache in the state that was asked for."""
+    b, state = benchmark, benchmark.cache_state
+    b.check()
+    with ExitStack() as stack:
+        salt, apart = None, state in ("cold", "primed")
+        if b.endpoint:
+            salt = secrets.token_hex(16) if apart else None
+        elif apart := apart and bool(b.config.value(DISK_BYTES)):
+            b = replace(b, config=stack.enter_context(scratch_tier(b.config)))
+        if state == "primed" and apart:
+            _finish(_start(replace(b, warmup=0), salt, apart), lambda: None)
+        yield _start(b, salt, apart)
+
+
+def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
+    """Checks all that can be checked before it loads the weights."""
+    b, settings = benchmark, benchmark.config.settings
+    greedy = b.endpoint is not None or settings.generation_config != "auto"
+    params, not_applied = read_sampling(b.sampler_options, b.eos_id, settings.seed, greedy)
+    subject: Subject
+    if b.endpoint:
+        subject = server = _endpoint(b, b.endpoint, lexicon := Lexicon(settings), salt)
+        workload = b.workload(lexicon, server.context, None)
     else:
-        _finish(benchmark, _start(benchmark))
+        check_world(settings)
+        if b.profile and choose_backend(settings.backend) != "native":
+            raise InputError(
+                "--profile times the native backend's operations; add --backend native, or profile"
+                " the pytorch backend with Nsight Systems"
+            )
+        model = Model(settings)
+        if b.output_json:
+            model.require_tokenizer("--output_json")
+        params = model.complete(params)
+        workload = b.workload(model, model.context, model.spec.sliding_window)
+    load = b.load(params, workload)
+    not_applied |= b.flags_not_applied | workload.flags_not_applied(b.shaping)
+    if b.time_scale is not None and workload.is_timed and load.arrivals != "trace":
+        not_applied["--time_scale"] = "the requests do not arrive at the trace's times"
+    if b.cache_state in ("warm", "primed") and not (b.endpoint or b.config.value(DISK_BYTES)):
+        not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
+    for name, reason in not_applied.items():
+        logger.warning("%s is not applied: %s", name, reason)
+    logger.info("Workload:\n%s", format_dataset(reports.dataset_details(workload)))
+
+    if b.endpoint:
+        state = "unknown" if not salt else "primed" if b.cache_state == "primed" else "salted"
+    else:
+        runtime = Runtime(b.config, model, max(sample.length for sample in workload.samples))
+        subject = EngineSubject(runtime, b.command, b.profile, scratch_tier=apart)
+        state = "warm" if all(s.blocks_at_start for s in runtime.ranks.statuses()) else "cold"
+    names, not_applied = (b.command, b.model_name, b.model_path), not_applied | subject.not_applied
+    return Run(*names, workload, load, b.warmup, b.slo, state, subject, not_applied)
 
 
-def _finish(benchmark: Benchmark, run: Run) -> None:
-    log = IterationLog(run.runtime) if benchmark.iteration_log else None
+def _endpoint(b: Benchmark, url: str, lexicon: Lexicon, salt: str | None) -> "EndpointSubject":
+    from tierline.bench.endpoint.subject import EndpointSubject  # aiohttp is slow to import
+
+    key = b.api_key or os.environ.get("TIERLINE_API_KEY") or os.environ.get("OPENAI_API_KEY")
+    timeout = b.request_timeout or DEFAULT_TIMEOUT
+    return EndpointSubject(
+        b.config, lexicon, Address.of(url, key), b.served_model_name, timeout, salt
+    )
+
+
+def _finish(run: Run, publish: Callable[[], None]) -> None:
     try:
-        _measure(run, log, benchmark.profile)
-        run.runtime.close()
+        _measure(run)
+        run.subject.close(hurry=False)
     except KeyboardInterrupt:
         run.partial = True
         raise
     finally:
-        with _signals_ignored():
-            run.partial |= run.runtime.thread.failure is not None
-            run.runtime.close(hurry=True)
-            _publish(benchmark, run, log)
-    if failure := run.runtime.thread.failure:
+        with signals_ignored():
+            run.partial |= run.subject.failure is not None
+            run.subject.close(hurry=True)
+            publish()
+    if failure := run.subject.failure:
         raise EngineError(failure)
-    if run.failures:
-        index, error = min(run.failures.items())
-        raise EngineError(
-            f"{len(run.failures)} of {len(run.samples)} requests failed; the first is"
-            f" {run.samples[index].place}: {error}"
-        )
 
 
-def _start(benchmark: Benchmark) -> Run:
-    """Checks all that can be checked before it loads the weights."""
-    b, settings = benchmark, benchmark.config.settings
-    check_world(settings)
-    if b.duration and b.concurrency <= 0:
-        raise InputError("--duration needs --concurrency, or else every request starts at once")
-    if b.profile and choose_backend(settings.backend) != "native":
-        raise InputError(
-            "--profile times the native backend's operations; add --backend native, or profile"
-            " the pytorch backend with Nsight Systems"
-        )
-    check_outputs(
-        {
-            "--report_json": b.report_json,
-            "--output_json": b.output_json,
-            "--request_json": b.request_json,
-            "--iteration_log": b.iteration_log,
-        },
-        {"--dataset": b.dataset, "--config": b.config_file, "--sampler_options": b.sampler_options},
-    )
-    greedy = settings.generation_config != "auto"
-    params, not_applied = read_sampling(b.sampler_options, b.eos_id, settings.seed, greedy)
-    not_applied |= b.flags_not_applied
-    if b.cache_state == "warm" and not b.config.value(DISK_BYTES):
-        not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
-    for name, reason in not_applied.items():
-        logger.warning("%s is not applied: %s", name, reason)
-
-    model = Model(settings)
-    if b.output_json:
-        model.require_tokenizer("--output_json")
-    concurrency = b.concurrency if b.concurrency > 0 else None
-    load = Load(model.complete(params), concurrency, b.streaming, b.duration)
-    samples = _samples(b, model)
-    logger.info("Workload:\n%s", format_dataset(reports.dataset_details(samples, b.dataset)))
-    runtime = Runtime(b.config, model, max(sample.length for sample in samples))
-    not_applied |= runtime.not_applied
-    names = b.command, b.model_name, b.model_path
-    return Run(*names, b.dataset, samples, load, b.warmup, runtime, not_applied)
-
-
-def _samples(benchmark: Benchmark, model: Model) -> list[Sample]:
-    given = benchmark.config.settings.max_seq_len
-    longest = given or model.spec.rope.context
-    if benchmark.dataset is None:
-        count = benchmark.num_requests or _BUILT_IN_REQUESTS[benchmark.command]
-        vocabulary = Vocabulary(model.spec.vocab_size, model.end_tokens)
-        return built_in_samples(
-            vocabulary, count, min(longest, model.spec.sliding_window or longest)
-        )
-    samples = read_dataset(benchmark.dataset, model, benchmark.num_requests or None)
-    if len(samples) < benchmark.num_requests:
-        logger.warning("The dataset has only %d rows, and none is repeated", len(samples))
-    for sample in samples:
-        if sample.length > longest:
-            limit, cure = (
-                ("max_seq_len", ", or raise that") if given else ("the model's context", "")
-            )
-            raise InputError(
-                f"{sample.place}: {len(sample.tokens)} input and {sample.output_tokens} output"
-                f" tokens are over {limit} of {longest}; shorten or remove the row{cure}"
-            )
-    return samples
-
-
-def _measure(run: Run, log: IterationLog | None, profile: bool) -> None:
-    runtime, runnable = run.runtime, []
-    for index, sample in enumerate(run.samples):
-        if reason := runtime.refusal(len(sample.tokens), sample.output_tokens):
-            run.failures[index] = reason
-        else:
-            runnable.append((index, sample))
-    if run.failures:
-        logger.warning("%d requests are refused; the report says why", len(run.failures))
+def _measure(run: Run) -> None:
+    subject, results, runnable = run.subject, run.results, []
+    for turns in conversations_of(run.workload.samples):
+        fitting = list(takewhile(lambda turn: not subject.refusal(turn.sample), turns))
+        if rest := turns[len(fitting) :]:
+            results.fail(rest, Failure("refused", str(subject.refusal(rest[0].sample))))
+        if fitting:
+            runnable.append(fitting)
+    if results.failures:
+        logger.warning("%d requests are refused; the report says why", len(results.failures))
 
     if run.warmup and runnable:
         chosen = random.Random(DEFAULT_SEED).choices(runnable, k=run.warmup)
-        # Private, so that the warm-up neither reads a tier nor leaves anything in one.
-        load = replace(run.load, streaming=False, duration=None, reuse=PRIVATE)
-        warmup = ClosedLoop(runtime, chosen, load)
-        try:
-            with progress_bar("Warming up", len(chosen)) as show:
-                warmup.run(show)
-        except KeyboardInterrupt:
-            runtime.thread.stop()
-            runtime.engine.reset_counters()
-            raise
-        runtime.thread.call(runtime.engine.reset_counters)
-    if log:
-        runtime.thread.call(lambda: runtime.engine.observers.append(log.observe))
-
-    loop = ClosedLoop(runtime, runnable, run.load)
-    loop.measurements, loop.failures = run.measurements, run.failures
-    with progress_bar("Benchmarking", len(run.samples)) as show:
-        if profile:
-            runtime.thread.call(runtime.ranks.take_profiles)
-        started = time.perf_counter()
-        loop.run(show)
-        seconds = time.perf_counter() - started
-    if profile and not runtime.thread.failure:
-        run.profile = profile_report(runtime.thread.call(runtime.ranks.take_profiles), seconds)
-
-
-def _publish(benchmark: Benchmark, run: Run, log: IterationLog | None) -> None:
-    """Files come first, and one that cannot be written does not cost the others."""
-    report = reports.build_report(run)
-    contents = (
-        (benchmark.report_json, lambda: as_json(report)),
-        (benchmark.output_json, lambda: as_json(reports.build_outputs(run))),
-        (benchmark.request_json, lambda: as_json(reports.build_requests(run))),
-        (benchmark.iteration_log, lambda: log.lines() if log else ()),
-    )
-    problems = []
-    for path, make in contents:
-        try:
-            if path:
-                write_whole(path, make())
-        except TierlineError as error:
-            problems.append(str(error))
-    print(format_report(report), flush=True)
-    if problems:
-        raise TierlineError("; ".join(problems))
+        load = Load(run.load.params, run.load.concurrency, run.load.streaming)
+        with progress_bar("Warming up", len(chosen)) as show:
+            subject.warm_up([turns[0].sample for turns in chosen], load, show)
+    with progress_bar("Benchmarking", len(run.workload.samples)) as show:
+        subject.measure(runnable, run.load, results, show)
 
 
 @contextmanager
-def _signals_ignored() -> Iterator[None]:
+def signals_ignored() -> Iterator[None]:
     """Keeps a second Ctrl-C from costing the report."""
     handlers = {n: signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -1,70 +1,162 @@
-"""Reads trtllm-bench's dataset format."""
+"""Reads a workload from a file, whose format it recognises by content."""
 
-from array import array
-from dataclasses import dataclass
+import logging
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tierline.bench.json_rows import read_rows
-from tierline.config.foreign import NO_IMAGES, NO_LORA
-from tierline.errors import InputError, shown
-from tierline.runtime.model import Model
+from tierline.bench.sample import Sample, TracePrompt, Vocabulary, conversations_of, scaled
+from tierline.bench.table_rows import read_rows
+from tierline.bench.text_rows import plain_sample, sharegpt_sample, turn_samples
+from tierline.bench.traces.rows import TRACE_HEADER, TraceRow, trace_format, trace_row
+from tierline.bench.traces.times import Time, seconds_of
+from tierline.errors import InputError
+from tierline.runtime.lexicon import Lexicon
 
-_REFUSED_KEYS = {
-    "lora_request": NO_LORA,
-    "media_paths": NO_IMAGES,
-    "turns": "multi-turn rows are not supported",
-}
+logger = logging.getLogger(__name__)
+
+DEFAULT_TRACE_BLOCK, DEFAULT_OUTPUT = 512, 128
+_OWN_FORMAT = "trtllm-bench"
+_OWN_KEYS = "input_ids", "logits", "prompt", "output_tokens"
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
-    tokens: "array[int]"
-    output_tokens: int
-    place: str  # where it came from, for messages
+@dataclass(frozen=True)
+class Shaping:
+    """How a file becomes requests. None is a flag that was not given."""
+
+    num_requests: int = 0  # rows
+    trace_block_size: int | None = None
+    length_scale: float | None = None
+    time_scale: float | None = None
+    output_len: int | None = None
+
+
+class Skipped(NamedTuple):
+    place: str
+    cause: str
+
+
+@dataclass
+class Workload:
+    samples: list[Sample]
+    path: Path | None = None
+    format: str = "built-in"
+    skipped: list[Skipped] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # the fields of Shaping that had an effect
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.output_tokens
+    def is_timed(self) -> bool:
+        return self.samples[0].arrival is not None
+
+    def flags_not_applied(self, shaping: Shaping) -> dict[str, str]:
+        reasons = {
+            "trace_block_size": "the workload has no hash_ids",
+            "length_scale": "the workload is not a trace",
+            "time_scale": "the workload has no timestamps",
+            "output_len": "every row gives its own output length",
+        }
+        given = (name for name in reasons if getattr(shaping, name) is not None)
+        return {f"--{name}": reasons[name] for name in given if name not in self.used}
 
 
-def _whole(value: Any) -> Any:
-    """Undoes what data frames and spreadsheets do to whole numbers: 16.0 and "16"."""
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
-        return int(value)
-    return value
+class _Reader:
+    def __init__(self, path: Path, lexicon: Lexicon, shaping: Shaping) -> None:
+        self.workload = Workload([], path, "")
+        self.times: list[Time | None] = []  # of each sample
+        self.rows = self.short_of_ids = 0
+        self._lexicon, self._shaping = lexicon, shaping
+        self._vocabulary = Vocabulary.within(lexicon)
+
+    def add(self, row: dict[str, Any], place: str) -> None:
+        workload, time = self.workload, None
+        if row.get("turns"):
+            kind, default = "turns", self._shaping.output_len or DEFAULT_OUTPUT
+            samples = turn_samples(row, place, self._lexicon, default)
+            if row.get("output_tokens") is None:
+                workload.used.add("output_len")
+        elif "conversations" in row:
+            sample = sharegpt_sample(row, place, self._lexicon)
+            kind, samples = "sharegpt", [sample] if sample else []
+        elif not any(key in row for key in _OWN_KEYS) and (trace := trace_format(row)):
+            own = trace_row(row, trace, place)
+            kind, samples, time = trace.name, self._from_trace(own, place), own.time
+        else:
+            kind, samples = _OWN_FORMAT, [plain_sample(row, place, self._lexicon)]
+        if samples and self.times and (time is None) != (self.times[0] is None):
+            raise InputError("some rows have a timestamp and some have none; give all one")
+        if not samples:
+            workload.skipped.append(Skipped(place, "it has no prompt or no output"))
+        workload.format = kind if workload.format in ("", kind) else "mixed"
+        workload.samples += samples
+        self.times += [time] * len(samples)
+        self.rows += 1
+
+    def _from_trace(self, row: TraceRow, place: str) -> list[Sample]:
+        block = self._shaping.trace_block_size or DEFAULT_TRACE_BLOCK
+        scale, length = self._shaping.length_scale or 1, row.input_length
+        self.workload.used.update(["length_scale", *["trace_block_size"] * bool(row.ids)])
+        if not (length and row.output_length):
+            return []
+        if len(row.ids) > -(-length // block):
+            raise InputError(
+                f"{len(row.ids)} hash_ids are too many for {length} tokens in blocks of {block};"
+                " give the trace's own block with --trace_block_size"
+            )
+        self.short_of_ids += 0 < len(row.ids) < length // block
+        prompt = TracePrompt(row.ids, self.rows, length, block, scale, self._vocabulary)
+        return [Sample(prompt, scaled(row.output_length, scale), place)]
 
 
-def _sample(row: dict[str, Any], place: str, model: Model) -> Sample:
-    for key, reason in _REFUSED_KEYS.items():
-        if row.get(key):
-            raise InputError(f"{reason}; remove {key}")
-    if "output_tokens" not in row:
-        raise InputError("output_tokens is missing; give the number of tokens to generate")
-    output_tokens = _whole(row["output_tokens"])
-    if type(output_tokens) is not int or output_tokens < 1:
-        raise InputError(f"output_tokens is {shown(output_tokens)}; give a whole number above 0")
-
-    for key in ("input_ids", "logits"):
-        if (ids := row.get(key)) not in (None, []):
-            if not isinstance(ids, list):
-                raise InputError(f"{key} is {shown(ids)}; give a list of token ids")
-            return Sample(model.checked_tokens(map(_whole, ids), key), output_tokens, place)
-    if not isinstance(prompt := row.get("prompt"), str):
-        raise InputError("there is no prompt; give input_ids as token ids, or prompt as text")
-    return Sample(model.prompt_tokens(prompt), output_tokens, place)
-
-
-def read_dataset(path: Path, model: Model, limit: int | None = None) -> list[Sample]:
-    samples = []
-    for line, row in islice(read_rows(path), limit):
+def read_dataset(path: Path, lexicon: Lexicon, shaping: Shaping) -> Workload:
+    reader = _Reader(path, lexicon, shaping)
+    for line, row in islice(read_rows(path, TRACE_HEADER), shaping.num_requests or None):
         try:
-            samples.append(_sample(row, f"{path}:{line}", model))
+            reader.add(row, f"{path}:{line}")
         except InputError as error:
             raise InputError(f"{path}:{line}: {error}") from None
-    if not samples:
-        raise InputError(f"{path} has no rows; `prepare-dataset` makes a dataset")
-    return samples
+    workload = reader.workload
+    if not workload.samples:
+        lack = "no row with both a prompt and an output" if reader.rows else "no rows"
+        raise InputError(f"{path} has {lack}; `prepare-dataset` makes a dataset")
+    if reader.rows < shaping.num_requests:
+        logger.warning("The dataset has only %d rows, and none is repeated", reader.rows)
+    if reader.short_of_ids:
+        logger.warning(
+            "%d rows have too few hash_ids for their length, so their ends are shared with no"
+            " other; check --trace_block_size",
+            reader.short_of_ids,
+        )
+    if times := [time for time in reader.times if time]:
+        scale = 1 if shaping.time_scale is None else shaping.time_scale
+        timed = zip(workload.samples, seconds_of(times), strict=True)
+        workload.samples = [replace(sample, arrival=at * scale) for sample, at in timed]
+        workload.used.add("time_scale")
+    return workload
+
+
+def fitted(workload: Workload, longest: int | None, limit: str) -> Workload:
+    """Without the rows that are over `longest` tokens, which `limit` names. There may be no rest.
+
+    A dataset in trtllm-bench's format was made for its model, so there such a row is an error.
+    """
+    samples, skipped = list[Sample](), list(workload.skipped)
+    for conversation in conversations_of(workload.samples):
+        last = conversation[-1].sample
+        if longest is None or last.length <= longest:
+            samples += (turn.sample for turn in conversation)
+        elif workload.format == _OWN_FORMAT:
+            raise InputError(
+                f"{last.place}: {last.input_tokens} input and {last.output_tokens} output tokens"
+                f" are over {limit} of {longest}; shorten or remove the row"
+                + (", or raise that" if limit == "max_seq_len" else "")
+            )
+        else:
+            skipped.append(Skipped(last.place, f"it is over {limit} of {longest} tokens"))
+    for cause, count in Counter(row.cause for row in skipped).items():
+        logger.warning("Skipping %d of the rows, in each case because %s", count, cause)
+    if longest and len(samples) < len(workload.samples) and "length_scale" in workload.used:
+        factor = -(-(max(sample.length for sample in workload.samples) + 2) // longest)
+        logger.warning("With a --length_scale %d times smaller, every row would fit", factor)
+    return replace(workload, samples=samples, skipped=skipped)

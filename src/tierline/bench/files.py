@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from tierline.errors import InputError, TierlineError
@@ -75,3 +75,19 @@ def write_whole(path: Path, pieces: Iterable[str]) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise TierlineError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_each(
+    contents: Iterable[tuple[Path | None, Callable[[], Iterable[str]]]], text: str
+) -> None:
+    """Writes the files that have a path, and then prints. One that fails does not cost the rest."""
+    problems = []
+    for path, make in contents:
+        try:
+            if path:
+                write_whole(path, make())
+        except TierlineError as error:
+            problems.append(str(error))
+    print(text, flush=True)
+    if problems:
+        raise TierlineError("; ".join(problems))

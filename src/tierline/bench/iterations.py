@@ -1,4 +1,4 @@
-"""The iteration log: one JSON object for each step, under trtllm-bench's keys."""
+"""Records of the engine's steps: the iteration log, under trtllm-bench's keys, and the tiers."""
 
 import json
 import time
@@ -15,6 +15,7 @@ from tierline.runtime.assembly import Runtime
 from tierline.runtime.tier_state import TierState, tier_figures
 
 SCHEMA_VERSION = 1
+_MOST_STATES = 1000
 
 
 class _Snapshot(NamedTuple):
@@ -96,3 +97,26 @@ class IterationLog:
             "staticBatchingStats": None,
             "specDecodingStats": None,
         }
+
+
+class TierHistory:
+    """The tiers at evenly spread steps: never more than a chart can show, however long the run."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._states: list[tuple[int, TierState]] = []
+        self._interval = self._last = 0
+
+    def observe(self, step: StepRecord) -> None:
+        self._last = step.ended_ns
+        if self._states and step.ended_ns - self._states[-1][0] < self._interval:
+            return
+        self._states.append((step.ended_ns, TierState.of(self._runtime)))
+        if len(self._states) > _MOST_STATES:
+            del self._states[1::2]
+            self._interval = (step.ended_ns - self._states[0][0]) // len(self._states)
+
+    def figures(self) -> list[tuple[int, dict[str, dict[str, Any]]]]:
+        """Each after its time. The last is the state in which the run ended."""
+        last = [(self._last, TierState.of(self._runtime))] if self._states else []
+        return [(at, tier_figures(self._runtime, state)) for at, state in self._states + last]

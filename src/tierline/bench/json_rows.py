@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tierline.errors import InputError
-from tierline.textfile import MAX_NESTING, check_decoded, nests_too_deeply, open_text
+from tierline.textfile import MAX_NESTING, check_decoded, nests_too_deeply
 
 MAX_ROW_CHARACTERS = 16 << 20
+NOT_A_ROW = 'each row must be a JSON object, such as {"prompt": "Hello", "output_tokens": 16}'
 _READ_CHARACTERS = 1 << 18
 # Joined files carry a byte-order mark in the middle, and old editors end a file with Ctrl-Z.
-_GAP = re.compile("[\\s,\ufeff\x1a]*")
+_GAP = re.compile("[\\s,\ufeff\x1a]*+")
 
 
 class _Reader:
-    def __init__(self, file: TextIO, path: Path) -> None:
+    def __init__(self, file: TextIO, path: Path, start: str) -> None:
         self.line = 1
         self._file, self._path = file, path
-        self._text, self._at = "", 0
+        self._text, self._at = start, 0
         self._decoder = json.JSONDecoder()
 
     def error(self, problem: str) -> InputError:
@@ -72,19 +73,20 @@ class _Reader:
         return bool(more)
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open_text(path) as file:
-        reader, in_array = _Reader(file, path), False
-        while character := reader.peek():
-            if character == "{":
-                yield reader.line, reader.row()
-            elif character == ("]" if in_array else "["):
-                in_array = not in_array
-                reader.advance(1)
-            else:
-                raise reader.error(
-                    "each row must be a JSON object, such as"
-                    ' {"task_id": 0, "prompt": "Hello", "output_tokens": 16}'
-                )
-        if in_array:
-            raise reader.error("the JSON array is never closed; the file may be cut short")
+def starts_json(text: str) -> bool:
+    return bool(re.match(f"{_GAP.pattern}({{|\\[\\s*([][{{]|$)|$)", text))
+
+
+def json_rows(file: TextIO, path: Path, start: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """`start` has been read from the file already."""
+    reader, in_array = _Reader(file, path, start), False
+    while character := reader.peek():
+        if character == "{":
+            yield reader.line, reader.row()
+        elif character == ("]" if in_array else "["):
+            in_array = not in_array
+            reader.advance(1)
+        else:
+            raise reader.error(NOT_A_ROW)
+    if in_array:
+        raise reader.error("the JSON array is never closed; the file may be cut short")

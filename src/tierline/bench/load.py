@@ -1,18 +1,16 @@
-"""Sends a workload to the engine, and times each request."""
+"""When each request is sent, whatever it is sent to."""
 
-import threading
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tierline.bench.dataset import Sample
+import numpy as np
+
 from tierline.bench.metrics import Measurement
+from tierline.bench.sample import Conversation
 from tierline.config.sampling import SamplingParams
-from tierline.errors import EngineError
-from tierline.runtime.assembly import Runtime
-from tierline.runtime.generation import Generation, submit
-from tierline.runtime.reuse import SHARED, Reuse
 
 
 @dataclass(frozen=True)
@@ -21,85 +19,86 @@ class Load:
     concurrency: int | None = None
     streaming: bool = False
     duration: float | None = None  # seconds after which no request starts
-    reuse: Reuse = SHARED
+    arrivals: str = "closed"  # or "trace" or "rate"
+    request_rate: float | None = None
+    burstiness: float = 1.0
+
+    def seed_for(self, request: int) -> int:
+        """By request, so that the outputs do not depend on the load or the warm-up."""
+        return (self.params.seed or 0) << 32 | request
 
 
-@dataclass(slots=True)
-class _Open:
-    generation: Generation
-    start: int = 0
-    first_token: int | None = None
+class Failure(NamedTuple):
+    cause: str
+    message: str
 
 
-class ClosedLoop:
-    """Keeps `concurrency` requests open, in the order given.
+@dataclass
+class Results:
+    measurements: list[Measurement] = field(default_factory=list)  # in order of completion
+    failures: dict[int, Failure] = field(default_factory=dict)
 
-    A request is replaced on the engine's own thread, so its successor joins the very next step and
-    no client thread competes for a core.
-    """
+    def __len__(self) -> int:
+        return len(self.measurements) + len(self.failures)
 
-    def __init__(self, runtime: Runtime, samples: Sequence[tuple[int, Sample]], load: Load) -> None:
-        self.measurements: list[Measurement] = []  # in order of completion
-        self.failures: dict[int, str] = {}
-        self._runtime, self._samples, self._load = runtime, samples, load
-        self._open: dict[int, _Open] = {}
-        self._sent = 0
-        self._deadline = float("inf")
-        self._done = threading.Event()
+    def fail(self, turns: Conversation, failure: Failure) -> None:
+        """The first of these turns has failed, so the others cannot be sent."""
+        self.failures[turns[0].number] = failure
+        for turn in turns[1:]:
+            self.failures[turn.number] = Failure("earlier_turn", "an earlier turn failed")
 
-    def run(self, show_progress: Callable[[int], None]) -> None:
-        if self._load.duration:
-            self._deadline = time.monotonic() + self._load.duration
-        self._send(self._load.concurrency or len(self._samples))
-        while not self._done.wait(0.25):
-            show_progress(len(self.measurements) + len(self.failures))
 
-    def _send(self, count: int) -> None:
-        end = min(self._sent + count, len(self._samples))
-        opened = {place: self._prepare(place) for place in range(self._sent, end)}
-        self._sent = end
-        self._open.update(opened)
-        if not self._open:
-            self._done.set()
-        now = time.perf_counter_ns()
-        for request in opened.values():
-            request.start = now
-        submit(self._runtime, [request.generation for request in opened.values()])
+def _offsets(conversations: Sequence[Conversation], load: Load) -> list[float]:
+    if load.arrivals == "trace":
+        times = [conversation[0].sample.arrival or 0 for conversation in conversations]
+        earliest = min(times, default=0)
+        return [time - earliest for time in times]
+    count = len(conversations)
+    if load.request_rate is None:
+        return [0.0] * count
+    gaps = np.ones(count)
+    if math.isfinite(shape := load.burstiness):
+        generator = np.random.default_rng([abs(load.params.seed or 0), 2])
+        gaps = generator.gamma(shape, 1 / shape, count)
+    return list((gaps.cumsum() - gaps) / load.request_rate)
 
-    def _prepare(self, place: int) -> _Open:
-        (index, sample), params = self._samples[place], self._load.params
-        own = {
-            "max_tokens": sample.output_tokens,
-            # By dataset row, so that the outputs do not depend on the load or the warm-up.
-            "seed": (params.seed or 0) << 32 | index,
-        }
-        generation = Generation(
-            self._runtime,
-            sample.tokens,
-            params.model_copy(update=own),
-            streaming=self._load.streaming,
-            on_progress=partial(self._hear, place),
-            reuse=self._load.reuse,
+
+class Schedule:
+    """Hands out conversations as they fall due and have a place. Times are in nanoseconds."""
+
+    def __init__(self, conversations: Sequence[Conversation], load: Load) -> None:
+        self._load, self._is_open_loop = load, load.arrivals != "closed"
+        planned = zip(_offsets(conversations, load), conversations, strict=True)
+        self._queue = deque(
+            (round(offset * 1e9), conversation)
+            for offset, conversation in sorted(planned, key=lambda item: item[0])
+            if offset < (load.duration or math.inf)
         )
-        return _Open(generation)
+        self._open = 0
+        self._origin: int | None = None
 
-    def _hear(self, place: int) -> None:
-        now, request = time.perf_counter_ns(), self._open[place]
-        if self._load.streaming and request.first_token is None:
-            request.first_token = now
-        if not request.generation.finished:
-            return
-        del self._open[place]
-        (index, sample), result = self._samples[place], request.generation.result()
-        if result.error:
-            self.failures[index] = result.error
-        elif all(output.finish_reason != "abort" for output in result.outputs):
-            outputs = [output.token_ids for output in result.outputs]
-            times = request.start, request.first_token, now
-            self.measurements.append(
-                Measurement(index, len(sample.tokens), result.num_cached_tokens, outputs, *times)
-            )
-        try:
-            self._send(1 if time.monotonic() < self._deadline else 0)
-        except EngineError:
-            self._done.set()
+    @property
+    def finished(self) -> bool:
+        return not (self._queue or self._open)
+
+    def take(self, now: int) -> list[tuple[Conversation, int | None]]:
+        """Each with its planned arrival, which a closed loop has not. The first call starts it."""
+        origin = self._origin = now if self._origin is None else self._origin
+        if not self._is_open_loop and now - origin > (self._load.duration or math.inf) * 1e9:
+            self._queue.clear()
+        due = []
+        while self.seconds_to_next(now) == 0:
+            offset, conversation = self._queue.popleft()
+            due.append((conversation, origin + offset if self._is_open_loop else None))
+            self._open += 1
+        return due
+
+    def release(self) -> None:
+        """A conversation has ended."""
+        self._open -= 1
+
+    def seconds_to_next(self, now: int) -> float:
+        """Infinite while nothing can start before a release."""
+        if not self._queue or self._open == self._load.concurrency:
+            return math.inf
+        return max(0, (self._origin or 0) + self._queue[0][0] - now) / 1e9

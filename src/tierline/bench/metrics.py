@@ -25,10 +25,15 @@ class Measurement:
     start: int
     first_token: int | None  # None unless streamed
     end: int
+    lag: int = 0  # from `start`, where that is a planned arrival, until it was sent
+    gaps: Sequence[int] = ()  # between the chunks of its stream
+    # A server gives these two in place of `outputs`.
+    counted_tokens: int = 0
+    text: str | None = None
 
     @property
     def output_tokens(self) -> int:
-        return sum(map(len, self.outputs))
+        return self.counted_tokens or sum(map(len, self.outputs))
 
     @property
     def latency(self) -> int:
@@ -62,6 +67,11 @@ def summarise(values: Iterable[float | None], scale: float = 1) -> dict[str, flo
     if not ordered:
         return dict.fromkeys([*places, "average"])
     return {**{name: ordered[place] for name, place in places.items()}, "average": fmean(ordered)}
+
+
+def unsupported(count: int) -> list[str]:
+    """The percentiles that so few values cannot tell from the maximum."""
+    return [f"p{q}" for q in PERCENTILES if count * q // 100 >= count - 1] if count else []
 
 
 def wall_time(measurements: Sequence[Measurement]) -> int | None:
@@ -99,4 +109,11 @@ def output_digest(measurements: Iterable[Measurement]) -> str:
     for measurement in sorted(measurements, key=lambda m: m.index):
         for tokens in measurement.outputs:
             digest.update(np.array([len(tokens), *tokens], "<i4").tobytes())
+    return digest.hexdigest()
+
+
+def text_digest(texts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for encoded in (text.encode(errors="surrogatepass") for text in texts):
+        digest.update(len(encoded).to_bytes(4, "little") + encoded)
     return digest.hexdigest()

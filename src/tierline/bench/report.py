@@ -1,38 +1,21 @@
 """A run's results as JSON, under trtllm-bench's keys with ours beside them."""
 
-import platform
-from collections.abc import Sequence
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import psutil
-
-from tierline import __version__, machine
-from tierline.backends.interface import Gpu
 from tierline.bench import metrics
-from tierline.bench.dataset import Sample
-from tierline.bench.load import Load
+from tierline.bench.dataset import Workload
+from tierline.bench.load import Load, Results
 from tierline.bench.metrics import Measurement, ratio, summarise
-from tierline.bench.tier_report import kv_cache_report
-from tierline.config.resolve import CACHE_BYTES, DEFAULT
-from tierline.config.sizes import GIB
-from tierline.runtime.assembly import Runtime
+from tierline.bench.sample import Sample
+from tierline.bench.slo import goodput
+from tierline.bench.subject import Subject
 
 SCHEMA_VERSION = 1
 _MS, _PER_SECOND = 1e-6, 1e9  # from nanoseconds, and from a rate per nanosecond
-
-_TRTLLM_DEFAULTS = {
-    "backend": "pytorch",
-    "kv_cache_config.enable_block_reuse": False,
-    "scheduler_config.capacity_scheduler_policy": "GUARANTEED_NO_EVICT",
-    CACHE_BYTES: "90% of free GPU memory",
-    "max_num_tokens": "a heuristic",
-}
-_TRTLLM_DEFAULTS_BY_COMMAND: dict[str, dict[str, Any]] = {
-    "throughput": {"max_batch_size": "a heuristic"},
-    "latency": {"enable_chunked_prefill": False},
-}
 
 
 @dataclass
@@ -42,21 +25,35 @@ class Run:
     command: str
     model_name: str
     model_path: str | None
-    dataset: Path | None
-    samples: Sequence[Sample]
+    workload: Workload
     load: Load
     warmup: int
-    runtime: Runtime
+    slo: Mapping[str, float]
+    cache_state: str
+    subject: Subject
     not_applied: dict[str, str]
-    measurements: list[Measurement] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)
+    results: Results = field(default_factory=Results)
     partial: bool = False
-    scratch_tier: bool = False
-    profile: list[dict[str, Any]] | None = None
 
 
-def dataset_details(samples: Sequence[Sample], path: Path | None) -> dict[str, Any]:
-    inputs = summarise(len(sample.tokens) for sample in samples)
+def _workload_digest(samples: Sequence[Sample]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        shape = sample.history_tokens, sample.input_tokens, sample.output_tokens
+        digest.update(b"%d %d %d " % shape + sample.tokens.tobytes())
+    return digest.hexdigest()
+
+
+def skipped_rows(workload: Workload) -> dict[str, Any]:
+    return {
+        "num_skipped_rows": len(workload.skipped),
+        "skipped_rows": [row._asdict() for row in workload.skipped],
+    }
+
+
+def dataset_details(workload: Workload) -> dict[str, Any]:
+    samples, path = workload.samples, workload.path
+    inputs = summarise(sample.input_tokens for sample in samples)
     outputs = summarise(sample.output_tokens for sample in samples)
     lengths = summarise(sample.length for sample in samples)
     by_suffix = {"isl": inputs, "osl": outputs, "sequence_length": lengths}
@@ -68,16 +65,18 @@ def dataset_details(samples: Sequence[Sample], path: Path | None) -> dict[str, A
         "dataset_path": str(path.absolute()) if path else None,
         **{f"max_{suffix}": stats["maximum"] for suffix, stats in by_suffix.items()},
         **{f"avg_{suffix}": int(stats["average"] or 0) for suffix, stats in by_suffix.items()},
+        "format": workload.format,
+        **skipped_rows(workload),
     }
 
 
 def _performance(run: Run) -> dict[str, Any]:
-    done, wall = run.measurements, metrics.wall_time(run.measurements)
+    done, ranks, batch_size = run.results.measurements, run.subject.ranks, run.subject.batch_size
+    wall = metrics.wall_time(done)
     outputs = sum(m.output_tokens for m in done)
     inputs = sum(m.input_tokens for m in done)
     latencies = summarise((m.latency for m in done), _MS)
     per_user = summarise((m.output_rate for m in done), _PER_SECOND)
-    batch_size = run.runtime.config.settings.max_batch_size
     return {
         "total_latency_ms": wall and wall * _MS,
         "avg_request_latency_ms": latencies["average"],
@@ -85,11 +84,10 @@ def _performance(run: Run) -> dict[str, Any]:
         "system_output_throughput_tok_s": ratio(outputs * _PER_SECOND, wall),
         "system_total_throughput_tok_s": ratio((inputs + outputs) * _PER_SECOND, wall),
         "output_throughput_per_user_tok_s": per_user["average"],
-        "output_throughput_per_gpu_tok_s": ratio(
-            outputs * _PER_SECOND / run.runtime.layout.size, wall
-        ),
+        "output_throughput_per_gpu_tok_s": ratio(ratio(outputs * _PER_SECOND, ranks), wall),
         "request_latency_percentiles_ms": latencies,
-        "batch_full_output_throughput_tok_s": metrics.batch_full_throughput(done, batch_size),
+        "batch_full_output_throughput_tok_s": batch_size
+        and metrics.batch_full_throughput(done, batch_size),
     }
 
 
@@ -97,6 +95,7 @@ def _streaming(done: Sequence[Measurement]) -> dict[str, Any]:
     first = summarise((m.time_to_first_token for m in done), _MS)
     later = summarise((m.time_per_output_token for m in done), _MS)
     speed = summarise((m.generation_rate for m in done), _PER_SECOND)
+    gaps = summarise((gap for m in done for gap in m.gaps), _MS)
     return {
         "token_output_speed_tok_s": speed["average"],
         "avg_ttft_ms": first["average"],
@@ -104,130 +103,88 @@ def _streaming(done: Sequence[Measurement]) -> dict[str, Any]:
         "tpot_percentiles": later,
         "ttft_percentiles": first,
         "gen_tps_percentiles": speed,
+        "avg_itl_ms": gaps["average"],
+        "itl_percentiles": gaps,
     }
 
 
-def _ranks(runtime: Runtime) -> list[dict[str, Any]]:
-    each = zip(runtime.surveys, runtime.placements, runtime.ranks.statuses(), strict=True)
-    return [
-        {
-            "rank": rank,
-            "host": survey.host,
-            "layers": runtime.layout.stage_layers[runtime.layout.place(rank).stage],
-            "kernel_target": survey.needs.kernels,
-            "gpu": gpu._asdict() if (gpu := survey.needs.gpu) else None,
-            "threads": placement.threads,
-            "cpus": list(placement.cpus) or None,
-            "weight_bytes": survey.needs.weight_bytes,
-            "block_bytes": survey.needs.block_bytes,
-            "peak_bytes": status.peak_bytes,
-            "gpu_peak_bytes": status.device_peak_bytes if gpu else None,
-        }
-        for rank, (survey, placement, status) in enumerate(each)
-    ]
+def _unsupported(run: Run) -> dict[str, list[str]]:
+    done = run.results.measurements
+    counts = {"request_latency_percentiles_ms": len(done)}
+    if run.load.streaming:
+        longer = sum(m.output_tokens > 1 for m in done)
+        counts |= {"ttft_percentiles": len(done), "tpot_percentiles": longer}
+        counts |= {"gen_tps_percentiles": longer, "itl_percentiles": sum(len(m.gaps) for m in done)}
+    return {key: own for key, count in counts.items() if (own := metrics.unsupported(count))}
 
 
-def _machine(gpu: Gpu | None) -> dict[str, Any]:
+def _arrivals(run: Run) -> dict[str, Any]:
+    load, samples = run.load, run.workload.samples
+    lags = (m.lag for m in run.results.measurements if not samples[m.index].history_tokens)
+    times = [sample.arrival or 0 for sample in samples]
+    # JSON has no infinity.
+    burstiness = "inf" if load.burstiness == float("inf") else load.burstiness
     return {
-        "name": gpu.name if gpu else machine.processor_name(),
-        "memory.total": (gpu.bytes if gpu else psutil.virtual_memory().total) / GIB,
-        "clocks.mem": None,
-        "architecture": platform.machine(),
-        "cpus": len(machine.allowed_cpus()),
-        "system": f"{platform.system()} {platform.release()}",
-        "python": platform.python_version(),
+        "kind": load.arrivals,
+        "request_rate": load.request_rate,
+        "burstiness": burstiness if load.request_rate else None,
+        "trace_seconds": max(times) - min(times) if load.arrivals == "trace" else None,
+        "sender_lag_ms": None if load.arrivals == "closed" else summarise(lags, _MS),
     }
 
 
-def _differing_defaults(run: Run) -> dict[str, Any]:
-    config = run.runtime.config
-    return {
-        name: {"tierline": config.value(name), "trtllm_bench": theirs}
-        for name, theirs in (_TRTLLM_DEFAULTS | _TRTLLM_DEFAULTS_BY_COMMAND[run.command]).items()
-        if config.origin(name).startswith(DEFAULT)
-        and not (run.runtime.on_gpu and name in ("backend", CACHE_BYTES))
-    }
+def _mean(values: Iterable[int]) -> float | None:
+    return summarise(values)["average"]
 
 
 def build_report(run: Run) -> dict[str, Any]:
-    runtime, done, ranks = run.runtime, run.measurements, _ranks(run.runtime)
-    settings = runtime.config.settings
+    done, failures, samples = run.results.measurements, run.results.failures, run.workload.samples
+    own, texts = run.subject.sections(done, samples), list(build_outputs(run).values())
+    text_digest = None if None in texts else metrics.text_digest(map(str, texts))
+    wall = metrics.wall_time(done)
+    cached = own.get("endpoint", {}).get("cached_tokens", sum(m.cached_tokens for m in done))
     return {
         "schema_version": SCHEMA_VERSION,
         "partial": run.partial,
-        "engine": {
-            "model": run.model_name,
-            "model_path": str(run.model_path),
-            "revision": runtime.model.repository.revision,
-            "version": __version__,
-            "backend": "Pytorch" if settings.backend == "pytorch" else settings.backend,
-            "dtype": runtime.dtype,
-            "kv_cache_dtype": runtime.needs[0].cache_dtype,
-            "quantization": settings.quantization,
-        },
-        "machine": _machine(runtime.needs[0].gpu),
-        "startup_metrics": {"load_time_s": runtime.load_seconds},
-        "world_info": {
-            "tp_size": settings.tensor_parallel_size,
-            "pp_size": settings.pipeline_parallel_size,
-            "ep_size": settings.moe_expert_parallel_size,
-            "cp_size": settings.context_parallel_size,
-            "world_size": settings.world_size,
-            "gpus_per_node": settings.gpus_per_node,
-            "max_batch_size": settings.max_batch_size,
-            "max_num_tokens": settings.max_num_tokens,
-            "scheduling_policy": settings.scheduler_config.capacity_scheduler_policy,
-            "kv_cache_percentage": settings.kv_cache_config.free_gpu_memory_fraction,
-            "issue_rate": metrics.issue_rate(done),
-        },
+        **own,
+        "engine": {"model": run.model_name, "model_path": str(run.model_path), **own["engine"]},
+        "world_info": {**own["world_info"], "issue_rate": metrics.issue_rate(done)},
         "request_info": {
             "num_requests": len(done),
-            "avg_num_concurrent_requests": ratio(
-                sum(m.latency for m in done), metrics.wall_time(done)
-            ),
-            "avg_input_length": ratio(sum(m.input_tokens for m in done), len(done)),
-            "avg_output_length": ratio(sum(m.output_tokens for m in done), len(done)),
+            "avg_num_concurrent_requests": ratio(sum(m.latency for m in done), wall),
+            "avg_input_length": _mean(m.input_tokens for m in done),
+            "avg_output_length": _mean(m.output_tokens for m in done),
+            "cache_hit_rate": ratio(cached, sum(m.input_tokens for m in done)),
         },
         "performance": _performance(run),
         **({"streaming_metrics": _streaming(done)} if run.load.streaming else {}),
-        "dataset": dataset_details(run.samples, run.dataset),
-        "output_digest": metrics.output_digest(done),
+        **({"goodput": goodput(done, len(failures), run.slo)} if run.slo else {}),
+        "unsupported_percentiles": _unsupported(run),
+        "arrivals": _arrivals(run),
+        "dataset": dataset_details(run.workload) | {"digest": _workload_digest(samples)},
+        "output_digest": text_digest if "endpoint" in own else metrics.output_digest(done),
+        "text_digest": text_digest,
+        "failures_by_cause": dict(Counter(failure.cause for failure in failures.values())),
         "failed_requests": [
-            {"id": index, "place": run.samples[index].place, "error": error}
-            for index, error in sorted(run.failures.items())
+            {"id": index, "place": samples[index].place, "cause": cause, "error": message}
+            for index, (cause, message) in sorted(failures.items())
         ],
-        "kv_cache": kv_cache_report(
-            runtime, [run.samples[m.index] for m in done], run.scratch_tier
-        ),
-        "memory": {
-            "weight_bytes": runtime.weight_bytes,
-            "peak_bytes": max(r["peak_bytes"] for r in ranks),
-            "gpu_peak_bytes": max(r["gpu_peak_bytes"] for r in ranks) if runtime.on_gpu else None,
-        },
-        "ranks": ranks,
-        **({"profile": run.profile} if run.profile else {}),
         "benchmark": {
             "command": run.command,
             "concurrency": run.load.concurrency,
             "streaming": run.load.streaming,
             "duration_s": run.load.duration,
             "warmup": run.warmup,
+            "cache_state": run.cache_state,
             "sampling": run.load.params.model_dump(exclude={"max_tokens"}),
         },
-        "settings": runtime.config.as_json(),
-        "setting_origins": dict(runtime.config.origins),
         "not_applied": run.not_applied,
-        "differing_defaults": _differing_defaults(run),
     }
 
 
-def _text_of(run: Run, measurement: Measurement) -> str | None:
-    tokenizer = run.runtime.model.tokenizer
-    return tokenizer.decode(measurement.outputs[0]) if tokenizer else None
-
-
 def build_outputs(run: Run) -> dict[int, str | None]:
-    return {m.index: _text_of(run, m) for m in sorted(run.measurements, key=lambda m: m.index)}
+    ordered = sorted(run.results.measurements, key=lambda m: m.index)
+    return {m.index: run.subject.text_of(m) for m in ordered}
 
 
 def build_requests(run: Run) -> list[dict[str, Any]]:
@@ -238,9 +195,10 @@ def build_requests(run: Run) -> list[dict[str, Any]]:
             "num_cached_tokens": m.cached_tokens,
             "error_tokens": 0,
             "start_timestamp": m.start,
+            "sent_timestamp": m.start + m.lag,
             "first_token_timestamp": m.first_token,
             "end_timestamp": m.end,
-            "decode_iteration": max(map(len, m.outputs)) - 1,
+            "decode_iteration": max(map(len, m.outputs), default=m.output_tokens) - 1,
             "num_total_output_tokens": m.output_tokens,
             "num_generated_tokens": m.output_tokens - 1,
             "generation_time": m.generation_time,
@@ -249,8 +207,8 @@ def build_requests(run: Run) -> list[dict[str, Any]]:
             "end_to_end_latency": m.latency,
             "output_token_throughput": m.output_rate,
             "generation_token_throughput": m.generation_rate,
-            "output": _text_of(run, m),
-            "output_tokens": [token for tokens in m.outputs for token in tokens],
+            "output": run.subject.text_of(m),
+            "output_tokens": [token for tokens in m.outputs for token in tokens] or None,
         }
-        for m in run.measurements
+        for m in run.results.measurements
     ]

@@ -3,15 +3,13 @@
 import json
 import random
 from array import array
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tierline.bench.dataset import Sample
-from tierline.runtime.model import end_tokens_of
-from tierline.text.tokenizer import Tokenizer
-from tierline.weights.repository import Repository
+from tierline.bench.sample import Sample, Vocabulary
 
 DEFAULT_SEED = 420
 BUILT_IN_INPUT, BUILT_IN_OUTPUT = 128, 64
@@ -41,34 +39,6 @@ class SharedPrefixes:
     prefix_tokens: int
     suffix_tokens: int
     output_tokens: int
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    size: int
-    end_tokens: Set[int]
-
-    @classmethod
-    def of(cls, repository: Repository) -> "Vocabulary":
-        """The tokens that both the tokenizer and the model know. Either alone will do."""
-        config = repository.read_json("config.json")
-        sizes = [size] if type(size := config.get("vocab_size")) is int and size > 0 else []
-        ends = set(end_tokens_of(config, f"{repository.name}: config.json"))
-        if not sizes or repository.find("tokenizer.json"):
-            tokenizer = Tokenizer(repository)
-            sizes.append(tokenizer.vocab_size)
-            if tokenizer.eos_token_id is not None:
-                ends.add(tokenizer.eos_token_id)
-        return cls(min(sizes), ends)
-
-    def prompt(self, generator: random.Random, length: int) -> list[int]:
-        """Tokens without repeats, where there are enough. An end token gives way to the next id."""
-        every = range(self.size)
-        short = length < self.size
-        tokens = generator.sample(every, length) if short else generator.choices(every, k=length)
-        for end in sorted(self.end_tokens):
-            tokens = [(token + 1) % self.size if token == end else token for token in tokens]
-        return tokens
 
 
 def random_samples(
@@ -105,8 +75,10 @@ def built_in_samples(vocabulary: Vocabulary, count: int, longest: int) -> list[S
     return list(random_samples(vocabulary, count, inputs, outputs, DEFAULT_SEED))
 
 
-def dataset_lines(samples: Iterable[Sample]) -> Iterator[str]:
-    for index, sample in enumerate(samples):
-        tokens, output_tokens = sample.tokens.tolist(), sample.output_tokens
-        row = {"task_id": index, "input_ids": tokens, "output_tokens": output_tokens}
-        yield json.dumps(row, separators=(",", ":")) + "\n"
+def dataset_row(sample: Sample) -> dict[str, Any]:
+    return {"input_ids": sample.tokens.tolist(), "output_tokens": sample.output_tokens}
+
+
+def dataset_lines(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    for index, row in enumerate(rows):
+        yield json.dumps({"task_id": index, **row}, separators=(",", ":")) + "\n"

@@ -1,38 +1,25 @@
 """The JSON report as text, under the labels that scripts for trtllm-bench look for."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+from tierline.bench.text_layout import RULE, Values, format_value, labelled, section
 from tierline.config.sizes import format_size
-from tierline.logs import printable
 
-_RULE = "=" * 59
 _QUANTILES = ("p50", "p90", "p95", "p99")
 _EXTREMES = ("minimum", "maximum", "average")
 _FAILURES_SHOWN = 10
 
-Values = Mapping[str, Any]
 
-
-def _format(value: object) -> str:
-    if value is None:
-        return "n/a"
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
-
-
-def _rows(rows: Values) -> list[str]:
-    width = max(map(len, rows)) + 1
-    return [f"{label + ':':<{width}} {_format(value)}" for label, value in rows.items()]
-
-
-def _section(title: str, lines: Iterable[str]) -> list[str]:
-    return [_RULE, f"= {title}", _RULE, *lines, ""]
-
-
-def _breakdown(title: str, tag: str, stats: Values, order: Iterable[str]) -> list[str]:
-    rows = (f"[{tag}] {name.upper():<7}: {_format(stats[name])}" for name in order)
-    return ["", f"-- {title} ".ljust(len(_RULE), "-"), *rows]
+def _breakdown(
+    title: str, tag: str, stats: Values, order: Iterable[str], weak: Iterable[str]
+) -> list[str]:
+    rows = [f"[{tag}] {name.upper():<7}: {format_value(stats[name])}" for name in order]
+    if names := ", ".join(weak).upper():
+        rows.append(f"Unsupported by so small a sample: {names}")
+    return ["", f"-- {title} ".ljust(len(RULE), "-"), *rows]
 
 
 def _engine(report: Values) -> list[str]:
@@ -49,7 +36,45 @@ def _engine(report: Values) -> list[str]:
         "Kernels": report["ranks"][0]["kernel_target"],
         "Threads": settings["num_threads"],
     }
-    return _section(f"{engine['backend'].upper()} BACKEND", _rows(rows))
+    return section(f"{engine['backend'].upper()} BACKEND", labelled(rows))
+
+
+def _endpoint(report: Values) -> list[str]:
+    endpoint = report["endpoint"]
+    rows = {
+        "Model": report["engine"]["model"],
+        "URL": endpoint["url"],
+        "Served Model Name": endpoint["served_model_name"],
+        "Cache State": report["benchmark"]["cache_state"],
+        "Cached Prompt Tokens": endpoint["cached_tokens"],
+    }
+    return section("ENDPOINT", labelled(rows))
+
+
+def _arrivals(report: Values) -> list[str]:
+    arrivals = report["arrivals"]
+    if not (lag := arrivals["sender_lag_ms"]):
+        return []
+    plan = "{request_rate:g} req/sec, burstiness {burstiness}"
+    rows = {
+        "Planned": (
+            plan if arrivals["request_rate"] else "the trace's {trace_seconds:.3f} s"
+        ).format(**arrivals),
+        "Average Sender Lag (ms)": lag["average"],
+        "Maximum Sender Lag (ms)": lag["maximum"],
+    }
+    return section("ARRIVALS", labelled(rows))
+
+
+def _goodput(goodput: Values) -> list[str]:
+    rows = {
+        f"Over {limit:g} ms of {name.upper()}": goodput["missed"][name]
+        for name, limit in goodput["slo_ms"].items()
+    }
+    rows["Good Requests"] = f"{goodput['good_requests']} ({goodput['attainment'] or 0:.1%})"
+    rows["Request Goodput (req/sec)"] = goodput["request_goodput_req_s"]
+    rows["Output Goodput (tokens/sec)"] = goodput["output_goodput_tok_s"]
+    return section("GOODPUT", labelled(rows))
 
 
 def _requests(report: Values) -> list[str]:
@@ -61,7 +86,7 @@ def _requests(report: Values) -> list[str]:
         "Average Output Length (tokens)": info["avg_output_length"],
         "Output Digest": report["output_digest"],
     }
-    return _section("REQUEST DETAILS", _rows(rows))
+    return section("REQUEST DETAILS", labelled(rows))
 
 
 def _world(report: Values) -> list[str]:
@@ -81,10 +106,12 @@ def _world(report: Values) -> list[str]:
         "KV Memory Percentage": f"{world['kv_cache_percentage']:.2%}{unused}",
         "Issue Rate (req/sec)": world["issue_rate"],
     }
-    return _section("WORLD + RUNTIME INFORMATION", _rows(rows))
+    return section("WORLD + RUNTIME INFORMATION", labelled(rows))
 
 
-def _performance(totals: Values, streaming: Values | None) -> list[str]:
+def _performance(report: Values) -> list[str]:
+    totals, streaming = report["performance"], report.get("streaming_metrics")
+    weak = report["unsupported_percentiles"]
     rows = {
         "Request Throughput (req/sec)": totals["request_throughput_req_s"],
         "Total Output Throughput (tokens/sec)": totals["system_output_throughput_tok_s"],
@@ -101,30 +128,38 @@ def _performance(totals: Values, streaming: Values | None) -> list[str]:
         rows |= {
             "Average time-to-first-token [TTFT] (ms)": streaming["avg_ttft_ms"],
             "Average time-per-output-token [TPOT] (ms)": streaming["avg_tpot_ms"],
+            "Average inter-token latency [ITL] (ms)": streaming["avg_itl_ms"],
             "Per User Output Speed (tps/user)": streaming["token_output_speed_tok_s"],
         }
         for title, tag, key in (
             ("Time per output token (ms)", "TPOT", "tpot_percentiles"),
+            ("Gaps between the chunks of a stream (ms)", "ITL", "itl_percentiles"),
             ("Time to first token (ms)", "TTFT", "ttft_percentiles"),
             ("Output speed of a request (tps/user)", "GTPS", "gen_tps_percentiles"),
         ):
-            breakdowns += _breakdown(title, tag, streaming[key], _EXTREMES + _QUANTILES)
-    latencies = totals["request_latency_percentiles_ms"]
-    breakdowns += _breakdown("Request latency (ms)", "Latency", latencies, _QUANTILES + _EXTREMES)
-    return _section("PERFORMANCE OVERVIEW", _rows(rows) + breakdowns)
+            breakdowns += _breakdown(
+                title, tag, streaming[key], _EXTREMES + _QUANTILES, weak.get(key, ())
+            )
+    key = "request_latency_percentiles_ms"
+    breakdowns += _breakdown(
+        "Request latency (ms)", "Latency", totals[key], _QUANTILES + _EXTREMES, weak.get(key, ())
+    )
+    return section("PERFORMANCE OVERVIEW", labelled(rows) + breakdowns)
 
 
 def _dataset(dataset: Values) -> list[str]:
     rows = {
         "Dataset Path": dataset["dataset_path"] or "built-in synthetic workload",
+        "Dataset Format": dataset["format"],
         "Number of Sequences": dataset["num_requests"],
+        "Skipped Rows": dataset["num_skipped_rows"],
     }
-    lines = [*_rows(rows), "", f"{'Input':>18}{'Output':>14}{'Seq. Length':>14}"]
+    lines = [*labelled(rows), "", f"{'Input':>18}{'Output':>14}{'Seq. Length':>14}"]
     labels = ("MIN", "MAX", "AVG", *map(str.upper, _QUANTILES))
     for label, name in zip(labels, _EXTREMES + _QUANTILES, strict=True):
         values = (dataset[key][name] for key in ("isl_stats", "osl_stats", "seq_len_stats"))
         lines.append(f"{label}:" + "".join(f"{value:>14.4f}" for value in values))
-    return _section("DATASET DETAILS", lines)
+    return section("DATASET DETAILS", lines)
 
 
 def _tier(label: str, tier: Values) -> dict[str, Any]:
@@ -163,7 +198,7 @@ def _kv_cache(report: Values) -> list[str]:
     rows["Peak Memory"] = format_size(memory["peak_bytes"])
     if memory["gpu_peak_bytes"]:
         rows["Peak GPU Memory"] = format_size(memory["gpu_peak_bytes"])
-    return _section("KV CACHE AND MEMORY", _rows(rows))
+    return section("KV CACHE AND MEMORY", labelled(rows))
 
 
 def _ranks(ranks: list[Values]) -> list[str]:
@@ -177,7 +212,7 @@ def _ranks(ranks: list[Values]) -> list[str]:
         )
         for r in ranks
     ]
-    return _section("RANKS", lines) if len(ranks) > 1 else []
+    return section("RANKS", lines) if len(ranks) > 1 else []
 
 
 def _profile(profile: Values, several: bool) -> list[str]:
@@ -186,16 +221,29 @@ def _profile(profile: Values, several: bool) -> list[str]:
         shares = (f"{row[key]:>9.1%}" for key in ("share", "waiting_share"))
         rates = (f"{row[key]:>9.1f}" for key in ("gb_per_s", "gflop_per_s") if row[key])
         lines.append("".join((f"{row['name']:<23}", *shares, *rates)))
-    return _section(f"PROFILE OF RANK {profile['rank']}" if several else "PROFILE", lines)
+    return section(f"PROFILE OF RANK {profile['rank']}" if several else "PROFILE", lines)
 
 
-def _notes(report: Values) -> list[str]:
+def skipped_notes(dataset: Values) -> list[str]:
+    first = {row["cause"]: row["place"] for row in reversed(dataset["skipped_rows"])}
+    counts = Counter(row["cause"] for row in dataset["skipped_rows"])
+    return [f"Skipped: {n} of the rows, such as {first[why]}: {why}" for why, n in counts.items()]
+
+
+def notes(report: Values) -> list[str]:
     lines = [
         f"Default differs: {name} is {json.dumps(pair['tierline'])}"
         f" (trtllm-bench: {json.dumps(pair['trtllm_bench'])})".replace('"', "")
-        for name, pair in report["differing_defaults"].items()
+        for name, pair in report.get("differing_defaults", {}).items()
     ]
     lines += [f"Not applied: {name} ({reason})" for name, reason in report["not_applied"].items()]
+    lines += skipped_notes(report["dataset"])
+    if count := report.get("endpoint", {}).get("requests_without_usage"):
+        lines.append(f"Counted with the tokenizer, for lack of usage: {count} of the replies")
+    if count := report.get("endpoint", {}).get("short_outputs"):
+        lines.append(f"Shorter than max_tokens: {count} of the replies")
+    if causes := report["failures_by_cause"]:
+        lines.append("Failures by cause: " + ", ".join(f"{c} {n}" for c, n in causes.items()))
     failures = report["failed_requests"]
     lines += [f"Failed: {f['place']}: {f['error']}" for f in failures[:_FAILURES_SHOWN]]
     if len(failures) > _FAILURES_SHOWN:
@@ -203,26 +251,30 @@ def _notes(report: Values) -> list[str]:
     if report["partial"]:
         done, total = report["request_info"]["num_requests"], report["dataset"]["num_requests"]
         lines.append(f"PARTIAL: the run was interrupted after {done} of {total} requests")
-    return _section("NOTES", lines) if lines else []
+    return lines
 
 
 def format_dataset(dataset: Values) -> str:
-    return printable("\n".join(_dataset(dataset)))
+    return "\n".join(_dataset(dataset))
 
 
 def format_report(report: Values) -> str:
+    own = "endpoint" not in report
     lines = [
-        *_engine(report),
+        *(_engine(report) if own else _endpoint(report)),
         *_requests(report),
-        *_world(report),
-        *_performance(report["performance"], report.get("streaming_metrics")),
+        *(_world(report) if own else ()),
+        *_arrivals(report),
+        *_performance(report),
+        *(_goodput(report["goodput"]) if "goodput" in report else ()),
         *_dataset(report["dataset"]),
-        *_kv_cache(report),
-        *_ranks(report["ranks"]),
+        *((*_kv_cache(report), *_ranks(report["ranks"])) if own else ()),
     ]
     for profile in report.get("profile", ()):
         lines += _profile(profile, several=len(report["ranks"]) > 1)
-    return printable("\n".join(lines + _notes(report)))
+    if remarks := notes(report):
+        lines += section("NOTES", remarks)
+    return "\n".join(lines)
 
 
 def format_accuracy(report: Values) -> str:
@@ -246,5 +298,7 @@ def format_accuracy(report: Values) -> str:
         "KV Cache Dtype": [side["kv_cache_dtype"] for side in (chosen, reference)],
         "KV Bytes a Token": [side["kv_bytes_per_token"] for side in (chosen, reference)],
     }
-    table = (f"{name:<21}{_format(a):<16}{_format(b)}" for name, (a, b) in columns.items())
-    return printable("\n".join(_section("ACCURACY", [*_rows(rows), "", *table])))
+    table = (
+        f"{name:<21}{format_value(a):<16}{format_value(b)}" for name, (a, b) in columns.items()
+    )
+    return "\n".join(section("ACCURACY", [*labelled(rows), "", *table]))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tierline.bench.dataset import Sample
+from tierline.bench.sample import Sample
 from tierline.config.resolve import DISK_BYTES, OFFLOAD_PRIORITY
 from tierline.core.keys import extend_keys
 from tierline.runtime.assembly import Runtime
@@ -16,9 +16,12 @@ def _repeated_tokens(samples: Sequence[Sample], block_tokens: int) -> int:
     seen: set[bytes] = set()
     repeated = 0
     for sample in samples:
+        if sample.history_tokens:
+            repeated += (sample.history_tokens - 1) // block_tokens
+            continue
         keys: list[bytes] = []
         extend_keys(keys, b"", sample.tokens, block_tokens)
-        repeated += len(seen.intersection(keys[: (len(sample.tokens) - 1) // block_tokens]))
+        repeated += len(seen.intersection(keys[: (sample.input_tokens - 1) // block_tokens]))
         seen.update(keys)
     return repeated * block_tokens
 

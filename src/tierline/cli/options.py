@@ -1,6 +1,7 @@
 """The flags that set settings, shared by every command that takes a configuration."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,6 +46,15 @@ SETTING_FLAGS = {
     "--cluster_size": "moe_cluster_parallel_size",
 }
 _CHUNKING = "--enable_chunked_context/--disable_chunked_context"
+
+
+class Number(click.FloatRange):
+    """Refuses NaN, which passes any range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
 
 
 class Command(click.Command):
@@ -135,15 +145,18 @@ def take_configuration(
     options: dict[str, Any], flags: Iterable[Assignment] = (), defaults: Iterable[Assignment] = ()
 ) -> tuple[Configuration, Path | None]:
     """Removes the values of `setting_options` from a command's options, and resolves them."""
+    assignments, file = take_assignments(options)
+    return resolve([*defaults, *assignments, *flags]), file
+
+
+def take_assignments(options: dict[str, Any]) -> tuple[list[Assignment], Path | None]:
     file = take_config_file(options)
     own = [(flag, name, options.pop(flag[2:])) for flag, name in SETTING_FLAGS.items()]
     chunking = options.pop("chunking")
     own.append((_CHUNKING.split("/")[0 if chunking else 1], "enable_chunked_prefill", chunking))
     assignments = [
-        *defaults,
         *(from_file(file) if file else ()),
         *(assignment for text in options.pop("assignments") for assignment in from_text(text)),
         *from_flags(own),
-        *flags,
     ]
-    return resolve(assignments), file
+    return assignments, file

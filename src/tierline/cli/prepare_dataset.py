@@ -1,6 +1,8 @@
 """`tierline bench prepare-dataset`."""
 
+import itertools
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,23 +11,25 @@ from typing import Any
 
 import click
 
-from tierline.bench.dataset import Sample
 from tierline.bench.files import check_outputs, write_whole
+from tierline.bench.real_dataset import RealDataset, real_rows
+from tierline.bench.sample import Sample, Vocabulary
 from tierline.bench.synthetic import (
     DEFAULT_SEED,
     Normal,
     SharedPrefixes,
     Uniform,
-    Vocabulary,
     dataset_lines,
+    dataset_row,
     random_samples,
     shared_prefix_samples,
 )
 from tierline.cli.options import FILE, F, Group, with_options
 from tierline.cli.target import Target
-from tierline.config.foreign import NO_LORA
+from tierline.config.foreign import NO_IMAGES, NO_LORA
 from tierline.errors import InputError
 from tierline.logs import show_logs
+from tierline.text.tokenizer import Tokenizer
 from tierline.weights.repository import Repository
 
 logger = logging.getLogger(__name__)
@@ -41,19 +45,25 @@ class _Destination:
     seed: int
 
     def write_random(self, count: int, inputs: Normal | Uniform, outputs: Normal | Uniform) -> None:
-        self.write(count, lambda words: random_samples(words, count, inputs, outputs, self.seed))
+        self.write(lambda words: random_samples(words, count, inputs, outputs, self.seed))
 
-    def write(self, count: int, samples: Callable[[Vocabulary], Iterable[Sample]]) -> None:
+    def write(self, samples: Callable[[Vocabulary], Iterable[Sample]]) -> None:
+        self.write_rows(lambda model: map(dataset_row, samples(Vocabulary.of(model))), None)
+
+    def write_rows(
+        self, rows: Callable[[Repository], Iterable[dict[str, Any]]], source: Path | None
+    ) -> None:
         for name, reason in self.target.make_workspace().items():
             logger.warning("%s is not applied: %s", name, reason)
-        check_outputs({"--output": self.output}, {})
-        vocabulary = Vocabulary.of(Repository(self.target.checkpoint(), self.target.revision))
-        lines = dataset_lines(samples(vocabulary))
+        check_outputs({"--output": self.output}, {"--dataset-name": source})
+        numbers = itertools.count()
+        own = rows(Repository(self.target.checkpoint(), self.target.revision))
+        lines = dataset_lines(row for row, _ in zip(own, numbers, strict=False))
         if self.output is None:
             sys.stdout.writelines(lines)
         else:
             write_whole(self.output, lines)
-            logger.info("Wrote %d requests to %s", count, self.output)
+            logger.info("Wrote %d requests to %s", next(numbers), self.output)
 
 
 @click.group("prepare-dataset", cls=Group)
@@ -67,7 +77,7 @@ class _Destination:
 @click.option("--trust-remote-code", is_flag=True, hidden=True)
 @click.pass_context
 def prepare_dataset(context: click.Context, /, **options: Any) -> None:
-    """Make a dataset of random tokens."""
+    """Make a dataset of random tokens, or of real texts."""
     show_logs(options["log_level"])
     if options["task_id"] != -1 or options["rand_task_id"] or options["lora_dir"]:
         raise InputError(f"{NO_LORA}; remove --task-id, --rand-task-id and --lora-dir")
@@ -128,6 +138,35 @@ def shared_prefix(destination: _Destination, /, num_requests: int, **given: int)
     shape, seed = SharedPrefixes(**given), destination.seed
     if shape.prefixes > num_requests:
         raise InputError("--num-prefixes is above --num-requests, so some would never be used")
-    destination.write(
-        num_requests, lambda words: shared_prefix_samples(words, shape, num_requests, seed)
+    destination.write(lambda words: shared_prefix_samples(words, shape, num_requests, seed))
+
+
+def _lengths(text: str) -> Normal:
+    if not (match := re.fullmatch(r" *([1-9][0-9]{0,5}) *, *([0-9]{1,6}) *", text)):
+        raise ValueError("give a mean and a deviation, as in 128,16")
+    return Normal(int(match[1]), int(match[2]))
+
+
+@prepare_dataset.command("real-dataset")
+@click.option(
+    "--dataset-name", "name", required=True, help="On the hub, or a local file or folder."
+)
+@click.option("--dataset-split", "split", help="[default: train]")
+@click.option("--dataset-config-name", "config_name")
+@click.option("--dataset-input-key", "input_key", help="The text's column. A list makes turns.")
+@click.option("--dataset-output-key", "output_key", help="The column as long as the output.")
+@click.option("--dataset-prompt-key", "prompt_key", help="A column to put before the text.")
+@click.option("--dataset-prompt", "prompt", help="Or the same words before each.")
+@click.option("--dataset-image-key", "image_key", hidden=True)
+@click.option("--num-requests", type=click.IntRange(min=1))
+@click.option("--max-input-len", type=click.IntRange(min=1), help="Skip longer rows.")
+@click.option("--output-len-dist", "output_lengths", type=_lengths, metavar="MEAN,STDEV")
+@click.pass_obj
+def real_dataset(destination: _Destination, /, image_key: str | None, **given: Any) -> None:
+    """The texts of a data set."""
+    if image_key:
+        raise InputError(f"--dataset-image-key: {NO_IMAGES}; remove the flag")
+    (source := RealDataset(**given)).check()
+    destination.write_rows(
+        lambda model: real_rows(source, Tokenizer(model), destination.seed), Path(source.name)
     )

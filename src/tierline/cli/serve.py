@@ -1,7 +1,6 @@
 """`tierline serve`."""
 
 import dataclasses
-import math
 import os
 import re
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from click.core import ParameterSource
 from tierline.cli.options import (
     Command,
     F,
+    Number,
     from_flags,
     setting_options,
     take_config_file,
@@ -31,7 +31,7 @@ from tierline.textfile import read_text
 
 _KEY_VARIABLES = "TIERLINE_API_KEY", "VLLM_API_KEY"
 _OWN = {field.name: field.default for field in dataclasses.fields(ServerOptions)}
-_SECONDS = click.FloatRange(0, 1e6, min_open=True)
+_SECONDS = Number(0, 1e6, min_open=True)
 
 
 def _own(name: str, meaning: str, *spellings: str, **details: Any) -> Callable[[F], F]:
@@ -109,7 +109,7 @@ def _template(given: str | None) -> str | None:
 @_own("max_logprobs", "The most that are listed for a token.", type=click.IntRange(0))
 @_own("client_timeout", "Seconds that a client may take to send, or not read.", type=_SECONDS)
 @_own("stall_timeout", "Seconds without a step after which /health fails.", type=_SECONDS)
-@_own("shutdown_timeout", "Seconds that open requests get.", type=click.FloatRange(0, 1e6))
+@_own("shutdown_timeout", "Seconds that open requests get.", type=Number(0, 1e6))
 @_own("disable_log_requests", "Log no line for each.", "--disable_uvicorn_access_log", is_flag=True)
 @click.option("--log_level", type=click.Choice(list(LEVELS), case_sensitive=False))
 @setting_options
@@ -128,9 +128,6 @@ def serve(
     from_file = _take_from_file(context, options)
     flags = take_foreign_flags(options) + from_flags([("MODEL", "model", name)])
     config, _ = take_configuration(options, flags, from_file)
-    for key in ("client_timeout", "stall_timeout", "shutdown_timeout"):
-        if math.isnan(options[key]):
-            raise InputError(f"--{key} should be a number of seconds")
     options["api_key"] = _api_keys(options["api_key"])
     options["chat_template"] = _template(options["chat_template"])
     options["served_model_name"] = options["served_model_name"] or (str(config.settings.model),)

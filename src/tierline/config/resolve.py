@@ -152,6 +152,15 @@ class Configuration:
         values["env_overrides"] = values["env_overrides"] and dict.fromkeys(values["env_overrides"])
         return values
 
+    def given(self) -> dict[str, Any]:
+        """The settings that were given, by their dotted names, fit for a file."""
+        tree, values = self.as_json(), {}
+        for name, origin in self.origins.items():
+            if not origin.startswith(DEFAULT):
+                block, _, key = name.rpartition(".")
+                values[name] = (tree[block] or {}).get(key) if block else tree[key]
+        return values
+
     def not_applied(self, has_experts: bool = True) -> dict[str, str]:
         """The given settings that have no effect, each with the reason."""
         reasons = {

@@ -6,7 +6,6 @@ import errno
 import gc
 import ipaddress
 import logging
-import resource
 import signal
 import socket
 import ssl
@@ -17,6 +16,7 @@ from types import FrameType
 import uvicorn
 import uvloop
 
+from tierline import machine
 from tierline.cluster.signals import EchoFilter
 from tierline.config.resolve import Configuration
 from tierline.errors import EngineError, InputError, shown
@@ -75,12 +75,6 @@ def _check_certificate(options: ServerOptions) -> None:
             raise InputError(f"--ssl-certfile and --ssl-keyfile cannot be used: {error}") from None
     elif options.ssl_keyfile:
         raise InputError("--ssl-keyfile needs --ssl-certfile")
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
 class _Server(uvicorn.Server):
@@ -159,7 +153,7 @@ async def _run(runtime: Runtime, options: ServerOptions, sockets: list[socket.so
 def serve(config: Configuration, options: ServerOptions) -> None:
     """Returns after a signal, once the disk tier is flushed. Call it on the main thread."""
     _check_certificate(options)
-    _allow_many_connections()
+    machine.allow_many_connections()
     # Its warnings are about clients' mistakes, and could quote them.
     logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:

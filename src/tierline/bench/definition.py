@@ -1,0 +1,112 @@
+"""What a benchmark is asked to do."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tierline.bench.dataset import Shaping, Workload, fitted, read_dataset
+from tierline.bench.load import Load
+from tierline.bench.sample import Vocabulary
+from tierline.bench.synthetic import built_in_samples
+from tierline.config.resolve import Configuration
+from tierline.config.sampling import SamplingParams
+from tierline.errors import InputError
+from tierline.runtime.lexicon import Lexicon
+
+DEFAULT_TIMEOUT = 600.0
+_BUILT_IN_REQUESTS = {"throughput": 16, "latency": 4}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Most fields are flags of the same name."""
+
+    command: str
+    config: Configuration
+    model_name: str
+    model_path: str | None = None
+    config_file: Path | None = None
+    dataset: Path | None = None
+    num_requests: int = 0
+    trace_block_size: int | None = None
+    length_scale: float | None = None
+    time_scale: float | None = None
+    output_len: int | None = None
+    sampler_options: Path | None = None
+    eos_id: int = -1
+    warmup: int = 2
+    concurrency: int = -1
+    duration: float | None = None
+    arrivals: str | None = None
+    request_rate: float | None = None
+    burstiness: float | None = None
+    slo: Mapping[str, float] = field(default_factory=dict)
+    streaming: bool = False
+    # `primed` is for sweeps: empty, and then filled by one pass that is not measured.
+    cache_state: str | None = None
+    endpoint: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    served_model_name: str | None = None
+    request_timeout: float | None = None
+    profile: bool = False
+    report_json: Path | None = None
+    report_html: Path | None = None
+    output_json: Path | None = None
+    request_json: Path | None = None
+    iteration_log: Path | None = None
+    flags_not_applied: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def shaping(self) -> Shaping:
+        scales = self.length_scale, self.time_scale
+        return Shaping(self.num_requests, self.trace_block_size, *scales, self.output_len)
+
+    @property
+    def inputs(self) -> dict[str, Path | None]:
+        files = {"--dataset": self.dataset, "--config": self.config_file}
+        return files | {"--sampler_options": self.sampler_options}
+
+    def check(self) -> None:
+        """That the flags go together."""
+        own, remote = (
+            ("profile", "iteration_log"),
+            ("served_model_name", "request_timeout", "api_key"),
+        )
+        for name in own if self.endpoint else remote:
+            if getattr(self, name):
+                lack = "Tierline's own engine, not --endpoint" if self.endpoint else "--endpoint"
+                raise InputError(f"--{name} needs {lack}")
+        if self.request_rate and self.arrivals:
+            raise InputError("--request_rate and --arrivals both time the requests; keep one")
+        if self.burstiness and not self.request_rate:
+            raise InputError("--burstiness needs --request_rate")
+
+    def fit(self, workload: Workload, context: int | None) -> Workload:
+        given = self.config.settings.max_seq_len
+        return fitted(workload, given or context, "max_seq_len" if given else "the model's context")
+
+    def workload(self, lexicon: Lexicon, context: int | None, window: int | None) -> Workload:
+        if self.dataset is None:
+            count = self.num_requests or _BUILT_IN_REQUESTS[self.command]
+            limits = self.config.settings.max_seq_len or context, window, 1 << 30
+            longest = min(filter(None, limits))
+            return Workload(built_in_samples(Vocabulary.within(lexicon), count, longest))
+        workload = self.fit(read_dataset(self.dataset, lexicon, self.shaping), context)
+        if not workload.samples:
+            last = workload.skipped[-1]
+            raise InputError(f"no row fits; the last is {last.place}, and {last.cause}")
+        return workload
+
+    def load(self, params: SamplingParams, workload: Workload) -> Load:
+        if self.arrivals == "trace" and not workload.is_timed:
+            raise InputError("--arrivals trace needs a dataset with timestamps")
+        rate = self.request_rate if math.isfinite(self.request_rate or 0) else None
+        timed = workload.is_timed and self.command == "throughput" and not self.request_rate
+        arrivals = self.arrivals or ("rate" if rate else "trace" if timed else "closed")
+        concurrency = self.concurrency if self.concurrency > 0 else None
+        if self.duration and arrivals == "closed" and not concurrency:
+            raise InputError("--duration needs --concurrency, or else every request starts at once")
+        streaming = self.streaming or bool(self.slo)
+        timing = self.duration, arrivals, rate, self.burstiness or 1.0
+        return Load(params, concurrency, streaming, *timing)

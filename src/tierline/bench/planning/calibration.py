@@ -1,0 +1,120 @@
+"""Measures what tokens and blocks cost on this machine, for one request at a time."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.bench.cache_state import scratch_tier
+from tierline.bench.engine_load import EngineLoad
+from tierline.bench.load import Load, Results
+from tierline.bench.metrics import Measurement
+from tierline.bench.planning.tiers import Sizing, TierBlocks
+from tierline.bench.sample import Sample, TracePrompt, Vocabulary, conversations_of
+from tierline.config.sampling import SamplingParams
+from tierline.errors import EngineError
+from tierline.runtime.assembly import Runtime
+from tierline.runtime.model import Model
+from tierline.runtime.reuse import PRIVATE, SHARED, Reuse
+from tierline.runtime.tier_state import TierState
+
+_LONGEST_PROBE, _PROBE_OUTPUT, _ROUNDS = 4096, 16, 3
+_FLUSH_SECONDS = 30
+_LOAD = Load(SamplingParams(temperature=0, end_id=-1, detokenize=False), 1, streaming=True)
+
+Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In seconds. A pair is a token and an earlier one that it attends to."""
+
+    prompt_step: float
+    prompt_token: float
+    prompt_pair: float
+    output_token: float
+    output_pair: float
+    host_block: float  # to swap it with one of the first tier
+    disk_block: float
+    probe_tokens: int
+
+    def compute_seconds(self, inputs: Counts, cached: Counts, outputs: Counts) -> float:
+        """For requests of these lengths, with all that is cached already in the first tier."""
+        new, later = inputs - cached, outputs - 1
+        prompts = self.prompt_step + new * (
+            self.prompt_token + self.prompt_pair * (cached + new / 2)
+        )
+        steps = later * (self.output_token + self.output_pair * (inputs + later / 2))
+        return float((prompts + steps).sum())
+
+
+def _fit(terms: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
+    """Least squares of the relative errors. A term that comes out negative is left out."""
+    rows = np.array(terms) / np.array(seconds)[:, None]
+    while True:
+        costs = np.linalg.lstsq(rows, np.ones(len(rows)), rcond=None)[0]
+        if costs.min() > -1e-18:
+            return [max(0.0, float(cost)) for cost in costs]
+        rows[:, costs.argmin()] = 0
+
+
+class _Prober:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._vocabulary = runtime, Vocabulary.within(runtime.model)
+
+    def run(self, name: int, length: int, outputs: int = 1, reuse: Reuse = SHARED) -> Measurement:
+        sample = Sample(TracePrompt((), name, length, 1, 1, self._vocabulary), outputs, "a probe")
+        EngineLoad(self._runtime, _LOAD, results := Results(), reuse).run(
+            conversations_of([sample])
+        )
+        if not results.measurements:
+            failure = self._runtime.thread.failure or results.failures[0].message
+            raise EngineError(f"calibration failed: {failure}")
+        return results.measurements[0]
+
+    def compute_costs(self, longest: int, outputs: int) -> list[float]:
+        lengths = sorted({max(1, longest // share) for share in (64, 16, 4, 2, 1)})
+        self.run(0, longest, outputs, PRIVATE)  # touches the memory
+        rounds = [[self.run(0, n, outputs, PRIVATE) for n in lengths] for _ in range(_ROUNDS)]
+        each = list(zip(*rounds, strict=True))
+        first = [median(m.time_to_first_token or 1 for m in own) / 1e9 for own in each]
+        later = [median(m.time_per_output_token or 1 for m in own) / 1e9 for own in each]
+        prompt_costs = _fit([(1, n, n * n / 2) for n in lengths], first)
+        return prompt_costs + _fit([(1, n + outputs / 2) for n in lengths], later)
+
+    def load_costs(self, length: int, size: int) -> list[float]:
+        """Two prompts take turns in a first tier that holds one."""
+        runtime, blocks = self._runtime, (length - 1) // size
+        self.run(1, length)
+        at_hand = median(self.run(1, length).latency for _ in range(_ROUNDS))
+        self.run(2, length)
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while TierState.of(runtime).disk_blocks < 2 * blocks and time.monotonic() < deadline:
+            time.sleep(0.02)
+        from_host = [self.run(name, length) for name in (1, 2, 1, 2, 1)]
+        from_disk = []
+        for name in (2, 1):
+            runtime.thread.call(runtime.engine.scheduler.cache.forget)
+            from_disk.append(self.run(name, length))
+        if any(m.cached_tokens < blocks * size for m in from_disk):
+            raise EngineError("calibration failed: the disk tier did not keep its blocks")
+        extras = (median(m.latency for m in own) - at_hand for own in (from_host, from_disk))
+        return [max(0, extra) / 1e9 / max(1, blocks) for extra in extras]
+
+
+def calibrate(sizing: Sizing, model: Model, longest: int) -> Rates:
+    """`longest` is the most tokens in a request, with its output."""
+    size, outputs = sizing.block_tokens, min(_PROBE_OUTPUT, longest // 2)
+    length = min(longest - outputs, _LONGEST_PROBE)
+    blocks = -(-(length + outputs) // size)
+    given = sizing.config_for(TierBlocks(blocks, 2 * blocks, 4 * blocks))
+    given = given.with_values({"max_seq_len": length + outputs}, "plan-cache")
+    with scratch_tier(given) as config, Runtime(config, model) as runtime:
+        prober = _Prober(runtime)
+        costs = prober.compute_costs(length, outputs)
+        host, disk = prober.load_costs(length, size)
+    step, token, pair, output_token, output_pair = costs
+    return Rates(step, token, pair, output_token, output_pair, host, disk, length)

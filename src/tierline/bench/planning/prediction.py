@@ -1,0 +1,58 @@
+"""What the engine would do with a workload in given tiers, one request at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tierline.bench.metrics import ratio
+from tierline.bench.planning.blocks import engine_curve
+from tierline.bench.planning.calibration import Rates
+from tierline.bench.planning.tiers import TierBlocks
+from tierline.bench.sample import Sample
+
+# A running request's last block is seldom full, and takes a place without ever being cached.
+_PARTIAL_BLOCK = 1
+
+
+class Predictor:
+    def __init__(self, samples: Sequence[Sample], block_tokens: int) -> None:
+        self.curve, self._size = engine_curve(samples, block_tokens), block_tokens
+        self.rates: Rates | None = None
+        self._inputs = np.array([sample.input_tokens for sample in samples], np.int64)
+        self._outputs = np.array([sample.output_tokens for sample in samples], np.int64)
+        self.prompt_tokens = int(self._inputs.sum())
+
+    def hit_rate(self, capacity: int) -> float | None:
+        """The share of prompt tokens that are not computed."""
+        return ratio(self.curve.hits(capacity - _PARTIAL_BLOCK) * self._size, self.prompt_tokens)
+
+    def capacity_for(self, share: float) -> int:
+        blocks = self.curve.capacity_for(share)
+        return blocks and blocks + _PARTIAL_BLOCK
+
+    def predict(self, tiers: TierBlocks) -> dict[str, Any]:
+        seconds = saved = None
+        if rates := self.rates:
+            uncached = rates.compute_seconds(self._inputs, 0 * self._inputs, self._outputs)
+            seconds = self._seconds(tiers, rates)
+            saved = uncached - seconds
+        return {
+            "tier_blocks": tiers._asdict(),
+            "predicted_hit_rate": self.hit_rate(tiers.capacity),
+            "predicted_seconds": seconds,
+            "predicted_seconds_saved": saved,
+        }
+
+    def _seconds(self, tiers: TierBlocks, rates: Rates) -> float:
+        capacities = tiers.primary, tiers.primary + tiers.host, tiers.capacity
+        first, in_memory, hits = (
+            self.curve.hits_by_request(c - _PARTIAL_BLOCK) for c in capacities
+        )
+        seconds = rates.compute_seconds(self._inputs, hits * self._size, self._outputs)
+        seconds += rates.host_block * (in_memory - first).sum()
+        seconds += rates.disk_block * (hits - in_memory).sum()
+        if tiers.host:  # any other block that enters a full first tier costs half a swap
+            entered = ((self._inputs + self._outputs - 1) // self._size - in_memory).sum()
+            seconds += rates.host_block / 2 * max(0, entered - tiers.primary)
+        return float(seconds)

@@ -1,0 +1,93 @@
+"""How a capacity is spread over the tiers, and the settings that give it."""
+
+from typing import Any, NamedTuple
+
+from tierline import machine
+from tierline.backends.choice import pytorch_sees_a_gpu
+from tierline.backends.interface import block_bytes
+from tierline.config.resolve import (
+    CACHE_BYTES,
+    DISK_BYTES,
+    DISK_PATH,
+    GPU_BYTES,
+    HOST_BYTES,
+    Configuration,
+    from_mapping,
+    resolve,
+)
+from tierline.model.decoder import record
+from tierline.model.layout import choose_layout
+from tierline.model.sharding import shard
+from tierline.runtime.budget import MAX_TOKENS
+from tierline.runtime.model import Model
+from tierline.storage.disk import blocks_within, least_budget
+
+_DEFAULT_DISK_PATH = "~/.cache/tierline/kv"
+_SIZES = {CACHE_BYTES, GPU_BYTES, MAX_TOKENS, HOST_BYTES, DISK_BYTES, DISK_PATH}
+
+
+class TierBlocks(NamedTuple):
+    primary: int
+    host: int = 0
+    disk: int = 0
+
+    @property
+    def capacity(self) -> int:
+        """The tiers in memory add up, while the disk also holds what they do."""
+        return max(self.primary + self.host, self.disk)
+
+
+class Sizing:
+    def __init__(
+        self, config: Configuration, model: Model, longest: int, max_host: int | None
+    ) -> None:
+        """`longest` is in tokens. `max_host` is in bytes, for each rank."""
+        settings, cache = config.settings, config.settings.kv_cache_config
+        self._given, self.block_tokens = config.given(), cache.tokens_per_block
+        on_gpu = settings.backend != "native" and pytorch_sees_a_gpu()
+        self._primary_setting = GPU_BYTES if on_gpu or cache.max_gpu_total_bytes else CACHE_BYTES
+        dtype: str = cache.dtype
+        if dtype == "auto":
+            weights = model.spec.dtype if settings.dtype == "auto" else settings.dtype
+            dtype = weights if on_gpu or settings.backend == "pytorch" else "float16"
+        layout, program = choose_layout(config, model.spec), record(model.spec)
+        shards = (shard(program, layout, rank) for rank in range(layout.size))
+        self._parts = [block_bytes(own, self.block_tokens, dtype) for own in shards]
+        self.block_bytes = max(self._parts)
+
+        space = cache.max_gpu_total_bytes or cache.cpu_kvcache_space_bytes
+        cap = (cache.max_tokens or 1 << 62) // self.block_tokens
+        self.current = TierBlocks(
+            min(space // self.block_bytes, cap),
+            min((cache.host_cache_size or 0) // self.block_bytes, cap),
+            blocks_within(cache.disk_cache_size or 0, *self._parts),
+        )
+        self.least = -(-max(longest, settings.max_seq_len or 2) // self.block_tokens)
+        self.primary = max(self.current.primary, self.least)
+        if max_host is None:
+            max_host = machine.available_memory().available // 2 // layout.size
+            max_host -= 0 if self._primary_setting == GPU_BYTES else self.primary * self.block_bytes
+        self._most_host = max(0, max_host) // self.block_bytes
+
+    def spread(self, capacity: int) -> TierBlocks:
+        primary = min(self.primary, capacity)
+        host = min(capacity - primary, self._most_host)
+        return TierBlocks(primary, host, capacity if primary + host < capacity else 0)
+
+    def disk_bytes(self, blocks: int) -> int:
+        """With all ranks in one folder."""
+        return blocks and least_budget() + blocks * (least_budget(*self._parts) - least_budget())
+
+    def settings_for(self, tiers: TierBlocks) -> dict[str, Any]:
+        """The given ones, with these sizes. max_tokens would cap the host tier too, so it goes."""
+        values = {name: value for name, value in self._given.items() if name not in _SIZES}
+        values[self._primary_setting] = tiers.primary * self.block_bytes
+        if tiers.host:
+            values[HOST_BYTES] = tiers.host * self.block_bytes
+        if tiers.disk:
+            values[DISK_PATH] = self._given.get(DISK_PATH) or _DEFAULT_DISK_PATH
+            values[DISK_BYTES] = self.disk_bytes(tiers.disk)
+        return values
+
+    def config_for(self, tiers: TierBlocks) -> Configuration:
+        return resolve(from_mapping(self.settings_for(tiers), "plan-cache"))

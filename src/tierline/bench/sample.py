@@ -1,0 +1,132 @@
+"""A workload's requests."""
+
+import hashlib
+import random
+from array import array
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline.runtime.lexicon import Lexicon, end_tokens_of, stated_size
+from tierline.text.tokenizer import Tokenizer
+from tierline.weights.repository import Repository
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The tokens that both the tokenizer and the model know."""
+
+    size: int
+    end_tokens: Set[int]
+
+    @classmethod
+    def within(cls, lexicon: Lexicon) -> "Vocabulary":
+        spelt = lexicon.tokenizer.vocab_size if lexicon.tokenizer else lexicon.vocab_size
+        return cls(min(lexicon.vocab_size, spelt), lexicon.end_tokens)
+
+    @classmethod
+    def of(cls, repository: Repository) -> "Vocabulary":
+        """Either the tokenizer or the model's config will do."""
+        config = repository.read_json("config.json")
+        sizes = [size] if (size := stated_size(config, "vocab_size")) else []
+        ends = set(end_tokens_of(config, f"{repository.name}: config.json"))
+        if not sizes or repository.find("tokenizer.json"):
+            tokenizer = Tokenizer(repository)
+            sizes.append(tokenizer.vocab_size)
+            if tokenizer.eos_token_id is not None:
+                ends.add(tokenizer.eos_token_id)
+        return cls(min(sizes), ends)
+
+    def prompt(self, generator: random.Random, length: int) -> list[int]:
+        """Tokens without repeats, where there are enough. An end token gives way to the next id."""
+        every = range(self.size)
+        short = length < self.size
+        tokens = generator.sample(every, length) if short else generator.choices(every, k=length)
+        for end in sorted(self.end_tokens):
+            tokens = [(token + 1) % self.size if token == end else token for token in tokens]
+        return tokens
+
+    def tokens_named(self, name: str, length: int) -> bytes:
+        """As int32. Equal names give equal tokens, as far as the shorter goes."""
+        numbers = np.frombuffer(hashlib.shake_128(name.encode()).digest(4 * length), "<u4")
+        return bytes(self._ordinary[numbers % len(self._ordinary)])
+
+    @cached_property
+    def _ordinary(self) -> NDArray[np.int32]:
+        return np.setdiff1d(np.arange(self.size), list(self.end_tokens)).astype(np.int32)
+
+
+def scaled(length: int, scale: float) -> int:
+    return max(1, round(length * scale))
+
+
+@dataclass(frozen=True, slots=True)
+class TracePrompt:
+    """Stands for tokens, which are made only when they are sent."""
+
+    ids: Sequence[int | str]
+    row: int
+    recorded_length: int
+    block: int  # in recorded tokens
+    scale: float
+    vocabulary: Vocabulary
+
+    def __len__(self) -> int:
+        return scaled(self.recorded_length, self.scale)
+
+    def pieces(self) -> Iterator[tuple[str, int, int]]:
+        """Each has a name, a start and an end. What the ids do not cover is the row's own."""
+        length, start, step = len(self), 0, self.block * self.scale
+        for number, name in enumerate(self.ids, 1):
+            if (end := min(length, round(number * step))) > start:
+                yield f"id {name}", start, end
+                start = end
+        if start < length:
+            yield f"row {self.row}", start, length
+
+    def tokens(self) -> "array[int]":
+        parts = (self.vocabulary.tokens_named(n, end - start) for n, start, end in self.pieces())
+        return array("i", b"".join(parts))
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    prompt: "array[int] | TracePrompt"  # of a later turn, only what follows the last answer
+    output_tokens: int
+    place: str  # where it came from, for messages
+    arrival: float | None = None  # in seconds
+    history_tokens: int = 0  # the earlier turns, with their answers at full length
+    text: str | None = None  # as the user wrote it
+
+    @property
+    def tokens(self) -> "array[int]":
+        return self.prompt.tokens() if isinstance(self.prompt, TracePrompt) else self.prompt
+
+    @property
+    def input_tokens(self) -> int:
+        return self.history_tokens + len(self.prompt)
+
+    @property
+    def length(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class Turn(NamedTuple):
+    number: int  # among the workload's requests
+    sample: Sample
+
+
+Conversation: TypeAlias = Sequence[Turn]  # most have a single turn
+
+
+def conversations_of(samples: Sequence[Sample]) -> list[list[Turn]]:
+    conversations: list[list[Turn]] = []
+    for number, sample in enumerate(samples):
+        if not sample.history_tokens:
+            conversations.append([])
+        conversations[-1].append(Turn(number, sample))
+    return conversations

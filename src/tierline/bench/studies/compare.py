@@ -1,0 +1,227 @@
+"""Says which differences between two sets of runs exceed the noise."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tierline.bench.studies.figures import FIGURES, at, is_figure, summary_of
+from tierline.bench.studies.statistics import margin_of_difference
+from tierline.bench.studies.sweep_report import label_of
+from tierline.bench.studies.sweep_state import MAX_REPORT_CHARACTERS, SUMMARY
+from tierline.bench.text_layout import Values, brief, section, table
+from tierline.errors import InputError, shown
+from tierline.textfile import read_json_object
+
+SCHEMA_VERSION = 1
+ASSUMED_NOISE, LEAST_NOISE = 5.0, 1.0  # in percent
+# Stricter than a sweep's intervals, because any one of a dozen figures can fail a job.
+_CONFIDENCE = 0.99
+_WORKLOAD = {
+    "the models": ["engine.model"],
+    "the workloads": [
+        "dataset.num_requests",
+        "dataset.avg_isl",
+        "dataset.avg_osl",
+        "dataset.digest",
+    ],
+    "the loads": [
+        *(f"arrivals.{key}" for key in ("kind", "request_rate", "burstiness", "trace_seconds")),
+        *(f"benchmark.{key}" for key in ("command", "concurrency", "streaming", "duration_s")),
+    ],
+    "the sampling parameters": ["benchmark.sampling.temperature", "benchmark.sampling.seed"],
+    "the limits for goodput": ["goodput.slo_ms"],
+    "the machines": ["machine.name"],
+    "the cache states": ["benchmark.cache_state"],
+}
+_REUSE = "settings.kv_cache_config.enable_block_reuse"
+
+
+def _report(path: Path) -> dict[str, Any]:
+    report = read_json_object(path, MAX_REPORT_CHARACTERS)
+    if not (isinstance(report.get("performance"), dict) or report.get("kind") == "sweep"):
+        raise InputError(f"{path} is not a report of `throughput`, `latency` or `sweep`")
+    return report
+
+
+def _is_point(point: Any) -> bool:
+    kinds = {"values": dict, "figures": dict, "runs": int, "failed_requests": int, "partial": bool}
+    kinds |= {"output_digests": list, "text_digests": list}
+    return all(isinstance(at(point, key), kind) for key, kind in kinds.items()) and all(
+        isinstance(values := at(own, "values"), list) and values and all(map(is_figure, values))
+        for own in point["figures"].values()
+    )
+
+
+def read_side(path: Path) -> dict[str, Values]:
+    """The summary of each point, by its label. A folder of reports holds the repeats of one."""
+    if path.is_dir() and not (path / SUMMARY).exists():
+        reports = [_report(own) for own in sorted(path.glob("*.json"))]
+        if not reports or any("performance" not in report for report in reports):
+            raise InputError(f"{path} should hold one sweep, or the reports of repeated runs")
+        if len({str(at(report, "dataset.digest")) for report in reports}) > 1:
+            raise InputError(f"the reports in {path} are of different workloads, so not repeats")
+        return {label_of({}): summary_of(reports)}
+    report = _report(path / SUMMARY if path.is_dir() else path)
+    if "performance" in report:
+        return {label_of({}): summary_of([report])}
+    if not (isinstance(points := report.get("points"), list) and all(map(_is_point, points))):
+        raise InputError(f"{path} is damaged; run its sweep's command again to rewrite it")
+    return {label_of(point["values"]): point for point in points}
+
+
+def _difference(name: str, a: Values, b: Values, floor: float | None) -> dict[str, Any]:
+    before, after = fmean(a["values"]), fmean(b["values"])
+    margin = margin_of_difference(a["values"], b["values"], _CONFIDENCE)
+    if floor is None:
+        floor = ASSUMED_NOISE if margin is None else LEAST_NOISE
+    noise, direction = (
+        max(margin or 0, before * floor / 100),
+        (after - before) * FIGURES[name].better,
+    )
+    if not (a.get("supported") and b.get("supported")):
+        verdict = "too few requests"
+    elif abs(after - before) <= noise:
+        verdict = "within noise"
+    else:
+        verdict = "better" if direction > 0 else "worse" if direction < 0 else "differs"
+    return {
+        "a": before,
+        "b": after,
+        "change": (after - before) / before if before else None,
+        "noise": noise / before if before else None,
+        "noise_measured": margin is not None,
+        "verdict": verdict,
+    }
+
+
+def _outputs(a: Values, b: Values) -> str:
+    served = any(at(side, "first_report.endpoint") for side in (a, b))
+    ours, theirs = (side["text_digests" if served else "output_digests"] for side in (a, b))
+    if not (ours and theirs):
+        return "unknown"
+    return "identical" if ours == theirs and len(ours) == 1 else "different"
+
+
+def _is_ours(report: Any) -> bool:
+    return at(report, "schema_version") is not None
+
+
+def _in_each(name: str, a: object, b: object) -> str:
+    return f"{name} is {shown(a, 40)} in A and {shown(b, 40)} in B"
+
+
+def _warnings(a: Values, b: Values) -> Iterator[str]:
+    first, second = reports = a.get("first_report"), b.get("first_report")
+    for subject, paths in _WORKLOAD.items():
+        for path in paths:
+            one, other = at(first, path), at(second, path)
+            # Between two reports of ours, a missing concurrency means "no limit".
+            stated = None not in (one, other) or (
+                subject == "the loads" and all(map(_is_ours, reports))
+            )
+            if stated and one != other:
+                yield f"{subject} differ: {_in_each(path, one, other)}"
+                break
+    reuse = [at(report, _REUSE) for report in reports]
+    if None not in reuse and reuse[0] != reuse[1]:
+        yield f"cache settings differ: block reuse is on only in {'A' if reuse[0] else 'B'}"
+    for name, own, other in (("A", first, second), ("B", second, first)):
+        if at(own, _REUSE) and not _is_ours(other):
+            rate = at(own, "request_info.cache_hit_rate")
+            found = f" and found {rate:.1%} of its prompt tokens" if is_figure(rate) else ""
+            yield (
+                f"cache defaults differ: {name} has block reuse on{found}, while trtllm-bench"
+                " has it off unless its YAML says otherwise"
+            )
+    for name, side in ("A", a), ("B", b):
+        if side["partial"]:
+            yield f"{name} was interrupted"
+        if side["failed_requests"]:
+            yield f"{side['failed_requests']} requests failed in {name}, and are not in its figures"
+
+
+def _changed_settings(a: Any, b: Any, prefix: str = "") -> dict[str, list[Any]]:
+    if not (isinstance(a, dict) and isinstance(b, dict)):
+        return {prefix[:-1]: [a, b]} if prefix and a != b else {}
+    inner = (_changed_settings(a[key], b[key], f"{prefix}{key}.") for key in a if key in b)
+    return {name: pair for own in inner for name, pair in own.items()}
+
+
+def _compare_point(
+    a: Values, b: Values, names: Collection[str], floor: float | None
+) -> dict[str, Any]:
+    shared = [name for name in FIGURES if name in a["figures"] and name in b["figures"]]
+    figures = {
+        name: _difference(name, a["figures"][name], b["figures"][name], floor) for name in shared
+    }
+    regressions = [name for name in shared if name in names and figures[name]["verdict"] == "worse"]
+    if b["failed_requests"] * max(1, a["runs"]) > a["failed_requests"] * b["runs"]:
+        regressions.append("failed requests")
+    if b["partial"] or (a["runs"] and not shared):
+        regressions.append("missing results")
+    settings = (at(side, "first_report.settings") for side in (a, b))
+    return {
+        "runs": [a["runs"], b["runs"]],
+        "figures": figures,
+        "outputs": _outputs(a, b),
+        "changed_settings": _changed_settings(*settings),
+        "warnings": list(_warnings(a, b)),
+        "regressions": regressions,
+    }
+
+
+def compare(a: Path, b: Path, names: Collection[str], floor: float | None) -> dict[str, Any]:
+    """`names` are the figures that can be regressions; none stands for all."""
+    before, after = read_side(a), read_side(b)
+    if len(before) == len(after) == 1:
+        before = dict(zip(after, before.values(), strict=True))
+    points = {
+        label: _compare_point(before[label], after[label], names or FIGURES, floor)
+        for label in before
+        if label in after
+    }
+    if not points:
+        raise InputError(f"{a} and {b} share no point; compare two of a sweep's point-N folders")
+    for name in names:
+        if not any(name in point["figures"] for point in points.values()):
+            raise InputError(f"--figure {name} is not in both reports")
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "kind": "comparison",
+        "a": str(a),
+        "b": str(b),
+        "points": points,
+        "unmatched_points": sorted(before.keys() ^ after.keys()),
+    }
+
+
+def _point_lines(point: Values) -> list[str]:
+    rows = [["", "A", "B", "Change", "Noise", ""]]
+    for name, own in point["figures"].items():
+        shares = (
+            "n/a" if own[key] is None else f"{own[key]:{form}}"
+            for key, form in (("change", "+.1%"), ("noise", ".1%"))
+        )
+        rows.append(
+            [FIGURES[name].label, brief(own["a"]), brief(own["b"]), *shares, own["verdict"]]
+        )
+    measured = all(own["noise_measured"] for own in point["figures"].values())
+    source = "from {} and {} runs" if measured else "assumed; `sweep --repeats` measures it"
+    return [
+        *table(rows),
+        "",
+        f"Noise: {source.format(*point['runs'])}",
+        f"Outputs: {point['outputs']}",
+        *(f"Setting: {_in_each(n, a, b)}" for n, (a, b) in point["changed_settings"].items()),
+        *(f"Warning: {warning}" for warning in point["warnings"]),
+        f"Regressions: {', '.join(point['regressions']) or 'none'}",
+    ]
+
+
+def format_comparison(comparison: Values) -> str:
+    lines = [f"A: {comparison['a']}", f"B: {comparison['b']}"]
+    for label, point in comparison["points"].items():
+        lines += ["", *[f"-- {label}"] * (len(comparison["points"]) > 1), *_point_lines(point)]
+    lines += (f"Warning: only one side has {label}" for label in comparison["unmatched_points"])
+    return "\n".join(section("COMPARISON", lines))

@@ -1,0 +1,95 @@
+"""A trace's column of times, however it is spelt."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from tierline.bench.traces.numbers import number
+from tierline.errors import InputError, shown
+
+_MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
+_DATE = re.compile(
+    r"(?:[a-z]{3,9},? +(?=\w+\W+\w+\W+\d+[ ,]))??"  # a weekday
+    r"(\d{1,4}|[a-z]{3,9})([-/. ]) ?(\d{1,2}|[a-z]{3,9})[-/., ]+(\d{1,4})(?:[ ,_]+|t)"
+    r"(\d{1,2}):(\d\d)(?::(\d\d)([.,]\d+)?)? *([ap]m)? *(z|utc|gmt)? *([-+]\d\d(?::?\d\d)?)?",
+    re.ASCII,
+)
+_SPREADSHEET_DAYS = range(30_000, 70_000)  # 1982 to 2091
+
+
+class Time(NamedTuple):
+    value: Any
+    decimal_comma: bool
+    unit: float | None  # in seconds; None where the format has dates
+    place: str
+
+
+def _month(text: str) -> int:
+    return int(text) if text.isdigit() else _MONTHS.index(text[:3]) + 1
+
+
+def _date(text: str, day_first: bool) -> datetime:
+    try:
+        found = datetime.fromisoformat(text.upper())
+    except ValueError:
+        if not (match := _DATE.fullmatch(text.lower())):
+            raise
+        first, mark, second, third, hour, minute, whole, fraction, half, _, zone = match.groups()
+        if len(first) == 4 and first.isdigit():
+            year, month, day = first, second, third
+        elif first.isdigit() and (day_first or mark == "." or not second.isdigit()):
+            year, month, day = third, second, first
+        else:
+            year, month, day = third, first, second
+        hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
+        found = datetime.fromisoformat(
+            f"{int(year) + 2000 * (len(year) == 2):04}-{_month(month):02}-{int(day):02}"
+            f"T{hours:02}:{minute}:{whole or '00'}{fraction or ''}{zone or ''}"
+        )
+    return found if found.tzinfo else found.replace(tzinfo=UTC)
+
+
+def _from_dates(times: Sequence[Time], day_first: bool) -> list[float] | int:
+    """The seconds, or else the index of the first that cannot be read."""
+    dates: list[datetime] = []
+    try:
+        for time in times:
+            dates.append(_date(" ".join(str(time.value)[:100].split()), day_first))
+    except ValueError:
+        return len(dates)
+    earliest = min(dates)
+    return [(date - earliest).total_seconds() for date in dates]
+
+
+def _unreadable(time: Time, kind: str) -> InputError:
+    return InputError(f"{time.place}: the time {shown(time.value)} is not {kind}")
+
+
+def _from_numbers(times: Sequence[Time]) -> list[float]:
+    values = []
+    for time in times:
+        if (value := number(time.value, time.decimal_comma)) is None or abs(value) > 1e19:
+            raise _unreadable(time, "a number, as the first row's is")
+        values.append(value)
+    earliest, unit = min(values), times[0].unit
+    if earliest >= 1e9 and (unit is None or earliest >= 1e11):  # since 1970, in some unit
+        unit = next(own for own in (1, 1e-3, 1e-6, 1e-9, 1e-12) if earliest * own < 1e11)
+    elif unit is None:
+        unit = 86400 if int(earliest) in _SPREADSHEET_DAYS else 1
+    return [round((value - earliest) * unit, 6) for value in values]
+
+
+def seconds_of(times: Sequence[Time]) -> list[float]:
+    """From the earliest. Whether days or months come first is judged from the whole column."""
+    if number(times[0].value, times[0].decimal_comma) is not None:
+        return _from_numbers(times)
+    readings = [_from_dates(times, day_first) for day_first in (False, True)]
+    whole = [reading for reading in readings if isinstance(reading, list)]
+    if not whole:
+        furthest = max(reading for reading in readings if isinstance(reading, int))
+        raise _unreadable(times[furthest], "a date and time, such as 2023-11-16 18:15:46.68")
+    for time, one, other in zip(times, whole[0], whole[-1], strict=True):
+        if one != other:
+            raise _unreadable(time, "clear about which is the month; write it as 2023-11-16")
+    return whole[0]
