@@ -1,6 +1,8 @@
+import json
 import logging
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,7 @@ from tests.checkpoints import random_model, write_config, write_tokenizer
 from tests.cluster.processes import Started
 from tierline import LLM
 from tierline.backends.choice import pytorch_sees_a_gpu
+from tierline.cli.main import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,6 +48,8 @@ def clean_environment(monkeypatch, caplog):
     monkeypatch.delenv("VLLM_CPU_KVCACHE_SPACE", raising=False)
     monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
     monkeypatch.delenv("TIERLINE_LOG_LEVEL", raising=False)
+    for name in "TIERLINE", "VLLM", "OPENAI":
+        monkeypatch.delenv(f"{name}_API_KEY", raising=False)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     caplog.set_level(logging.INFO, "tierline")
 
@@ -92,3 +97,29 @@ def start(tmp_path):
     yield run
     for job in started:
         job.clean_up()
+
+
+@pytest.fixture
+def tierline(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        status = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return invoke
+
+
+@pytest.fixture
+def bench(tierline, tiny, tmp_path):
+    def invoke(*arguments, command="throughput"):
+        path = tmp_path / "report.json"
+        path.unlink(missing_ok=True)
+        own = "--load_format", "dummy", "--report_json", path
+        done = tierline("bench", "--model", tiny, command, *own, *arguments)
+        done.report = json.loads(path.read_text()) if path.exists() else None
+        return done
+
+    return invoke

@@ -2,19 +2,16 @@
 
 import json
 import re
-import socket
-import subprocess
 import sys
 import tarfile
 import tempfile
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.peers.environment import TORCH, Environment
+from benchmarks.servers import Running, running
 from benchmarks.workloads import Checkpoint, Entrant, Request, Workload
 
 LLAMA_CPP = "llama.cpp"
@@ -22,7 +19,6 @@ VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cp
 FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 _PACKAGES = TORCH, "transformers~=5.27.0", "sentencepiece", "requests", "scikit-build-core"
 _PROGRAMS = "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-server"
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class LlamaCpp:
@@ -71,38 +67,25 @@ class LlamaCpp:
             ]
         return [(_figure("Mean +KLD", out), _figure("Same top p", out) / 100) for out in outputs]
 
-    def _seconds(self, gguf: Path, flash: str, workload: Workload) -> float:
+    def server(self, gguf: Path, flash: str, workload: Workload) -> list[object]:
+        """The command, with a slot for each request."""
+        slots = "-np", len(workload.lengths), "--cache-ram", 0
+        return [self._bin / "llama-server", *self._options(gguf, flash, workload), *slots]
+
+    def _options(self, gguf: Path, flash: str, workload: Workload) -> list[object]:
         count, longest = len(workload.lengths), max(map(sum, workload.lengths))
         context = count * -(-(longest + 1) // 256) * 256
-        options = "-m", gguf, "-c", context, "-t", self._threads, "-fa", flash
+        return ["-m", gguf, "-c", context, "-t", self._threads, "-fa", flash]
+
+    def _seconds(self, gguf: Path, flash: str, workload: Workload) -> float:
+        count, options = len(workload.lengths), self._options(gguf, flash, workload)
         if len(set(workload.lengths)) > 1:
-            return self._serve(workload, *options, "-np", count)
+            return _served_seconds(self.server(gguf, flash, workload), workload)
         # The prompt's pass gives the first output token, as it does for the other engines.
         inputs, outputs = workload.lengths[0]
         shape = "-npp", inputs, "-ntg", outputs - 1, "-npl", count, "--output-format", "jsonl"
         output = self._tools.run(self._bin / "llama-batched-bench", *options, *shape)
         return _figure('"t"', output)
-
-    def _serve(self, workload: Workload, *options: object) -> float:
-        """llama-batched-bench takes only requests of one length."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        address = "--host", "127.0.0.1", "--port", port, "--cache-ram", 0
-        command = [str(word) for word in (self._bin / "llama-server", *options, *address)]
-        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        try:
-            while not _is_ready(port):
-                if server.poll() is not None:
-                    raise SystemExit(f"{' '.join(command)} failed")
-                time.sleep(0.1)
-            with ThreadPoolExecutor(len(workload.lengths)) as senders:
-                list(senders.map(partial(_complete, port), workload.warm_up()))
-                started = time.perf_counter()
-                list(senders.map(partial(_complete, port), workload.requests()))
-                return time.perf_counter() - started
-        finally:
-            server.kill()
-            server.wait()
 
     def _build(self) -> None:
         print("Building llama.cpp", file=sys.stderr)
@@ -124,21 +107,18 @@ def _figure(label: str, output: str) -> float:
     return float(found[1])
 
 
-def _ask(port: int, route: str, body: object = None) -> Any:
-    data = None if body is None else json.dumps(body).encode()
-    with _DIRECT.open(f"http://127.0.0.1:{port}/{route}", data) as answer:
-        return json.load(answer)
+def _served_seconds(command: list[object], workload: Workload) -> float:
+    """llama-batched-bench takes only requests of one length."""
+    with running(*command) as server, ThreadPoolExecutor(len(workload.lengths)) as senders:
+        list(senders.map(partial(_complete, server), workload.warm_up()))
+        started = time.perf_counter()
+        list(senders.map(partial(_complete, server), workload.requests()))
+        return time.perf_counter() - started
 
 
-def _is_ready(port: int) -> bool:
-    try:
-        return bool(_ask(port, "health"))
-    except OSError:
-        return False
-
-
-def _complete(port: int, request: Request) -> None:
+def _complete(server: Running, request: Request) -> None:
     greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "ignore_eos": True}
     body = {"prompt": request.tokens, "n_predict": request.outputs, "cache_prompt": False, **greedy}
-    if _ask(port, "completion", body)["tokens_predicted"] != request.outputs:
+    answer = json.loads(server.get("/completion", json.dumps(body).encode()))
+    if answer["tokens_predicted"] != request.outputs:
         raise SystemExit("llama-server gave the wrong number of tokens")

@@ -68,7 +68,7 @@ def test_a_bare_config_gives_the_vocabulary(prepare, tmp_path):
         (f"--stdout --output a {NORMAL}", "keep one"),
         (f"--output none/a {NORMAL}", "does not exist"),
         (f"{UNIFORM} --input-min 5", "--input-min is above --input-max"),
-        ("real-dataset", "No such command"),
+        ("real-dataset --dataset-name a", "--dataset-input-key"),
     ],
 )
 def test_bad_preparations(prepare, arguments, message):

@@ -3,9 +3,10 @@
 import hashlib
 import random
 from array import array
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -78,19 +79,17 @@ class TracePrompt:
     def __len__(self) -> int:
         return scaled(self.recorded_length, self.scale)
 
-    def pieces(self) -> Iterator[tuple[str, int, int]]:
-        """Each has a name, a start and an end. What the ids do not cover is the row's own."""
-        length, start, step = len(self), 0, self.block * self.scale
-        for number, name in enumerate(self.ids, 1):
-            if (end := min(length, round(number * step))) > start:
-                yield f"id {name}", start, end
-                start = end
-        if start < length:
-            yield f"row {self.row}", start, length
+    def end_of(self, ids: int) -> int:
+        """How many tokens the first so many ids stand for."""
+        return min(len(self), round(ids * self.block * self.scale))
 
     def tokens(self) -> "array[int]":
-        parts = (self.vocabulary.tokens_named(n, end - start) for n, start, end in self.pieces())
-        return array("i", b"".join(parts))
+        """What the ids do not cover is the row's own."""
+        names = [*(f"id {name}" for name in self.ids), f"row {self.row}"]
+        ends = [*map(self.end_of, range(len(names))), len(self)]
+        parts = zip(names, pairwise(ends), strict=True)
+        named = self.vocabulary.tokens_named
+        return array("i", b"".join(named(name, end - start) for name, (start, end) in parts))
 
 
 @dataclass(frozen=True, slots=True)

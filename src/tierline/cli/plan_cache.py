@@ -11,7 +11,7 @@ from tierline.cli.options import FILE, Command, Number, setting_options
 from tierline.cli.target import Target
 from tierline.config.sizes import parse_size
 
-_OWN = "target", "max_host_size", "calibrate", "verify", "output_yaml"
+_OWN = "target", "max_host_size", "disk_cache_path", "calibrate", "verify", "output_yaml"
 
 
 def _capacities(text: str) -> list[int | None]:
@@ -40,6 +40,7 @@ def _capacities(text: str) -> list[int | None]:
     metavar="SIZE",
     help="Beyond this, use the disk.  [default: half of the free memory, less the first tier]",
 )
+@click.option("--disk_cache_path", metavar="PATH", help="Where a disk tier would be.")
 @click.option("--calibrate", is_flag=True, help="Time this machine, to predict the time saved.")
 @click.option("--verify", is_flag=True, help="Also run the recommendation, and each of --blocks.")
 @click.option("--output_yaml", type=FILE, help="Write the recommended settings here.")

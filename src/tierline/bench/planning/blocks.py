@@ -1,9 +1,9 @@
 """A workload as blocks: the trace's own, or those that the engine would keep."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, chain, groupby, pairwise, repeat
 
 from tierline.bench.planning.hit_curve import HitCurve, Span
 from tierline.bench.sample import Sample, TracePrompt
@@ -12,23 +12,50 @@ from tierline.bench.sample import Sample, TracePrompt
 def trace_curve(prompts: Sequence[TracePrompt]) -> tuple[HitCurve, int]:
     """By the ids alone, a partial block counting as one. Also returns the count of all blocks."""
     curve, total = HitCurve(tail_first=False), 0
+    uses = Counter(chain.from_iterable(prompt.ids for prompt in prompts))
     for prompt in prompts:
-        blocks, spans = -(-prompt.recorded_length // prompt.block), list[Span]()
-        spans += ((name, 1) for name in prompt.ids)
-        if own := blocks - len(spans):
-            spans.append(((prompt.row,), own))
+        blocks, shared = -(-prompt.recorded_length // prompt.block), len(prompt.ids)
+        while shared and uses[prompt.ids[shared - 1]] == 1:
+            shared -= 1
+        spans: list[Span] = list(zip(prompt.ids[:shared], repeat(1)))
+        if blocks > shared:
+            spans.append(((prompt.row,), blocks - shared))
         curve.add(spans, blocks)
         total += blocks
     return curve, total
 
 
-def _pieces(prompt: TracePrompt, size: int) -> Iterator[tuple[int, int]]:
-    """Each one's key, which covers all before it, and how many blocks end within it."""
-    key = 0
-    for name, start, end in prompt.pieces():
-        key = hash((key, name))
-        if blocks := end // size - start // size:
-            yield key, blocks
+def _runs(prompts: Sequence[TracePrompt], size: int) -> Iterator[list[tuple[int, int]]]:
+    """Each prompt's runs of ids that always come together: a key, and the blocks that end within.
+
+    A key covers all the ids before it too.
+    """
+    keys = [
+        list(accumulate(p.ids, lambda key, name: hash((key, str(name))), initial=0))
+        for p in prompts
+    ]
+    uses = Counter(chain.from_iterable(keys))
+    for prompt, own in zip(prompts, keys, strict=True):
+        runs, ids, blocks = [], 0, 0
+        for _, run in groupby(map(uses.__getitem__, own[1:])):
+            ids += len(list(run))
+            if (more := prompt.end_of(ids) // size - blocks) > 0:
+                runs.append((own[ids], more))
+                blocks += more
+        yield runs
+
+
+def _trace_spans(prompts: Sequence[TracePrompt], size: int) -> Iterator[list[Span]]:
+    # A run can end early in one prompt and go on in another, so it is cut wherever it ever ends.
+    each, cuts = list(_runs(prompts, size)), defaultdict[int, set[int]](set)
+    for key, blocks in chain.from_iterable(runs[-1:] for runs in each):
+        cuts[key].add(blocks)
+    for runs in each:
+        spans: list[Span] = []
+        for key, blocks in runs:
+            ends = [0, *sorted(cut for cut in cuts.get(key, ()) if cut < blocks), blocks]
+            spans += ((key + start, end - start) for start, end in pairwise(ends))
+        yield spans
 
 
 def _token_spans(tokens: "array[int]", size: int) -> list[Span]:
@@ -41,22 +68,14 @@ def _token_spans(tokens: "array[int]", size: int) -> list[Span]:
 
 def engine_curve(samples: Sequence[Sample], size: int) -> HitCurve:
     """Only full blocks stay, an output's too, and a prompt's last token is always computed."""
-    # A piece can end early in one prompt and go on in another, so it is cut wherever it ever ends.
-    cuts: dict[int, set[int]] = defaultdict(set)
-    for sample in samples:
-        if isinstance(prompt := sample.prompt, TracePrompt):
-            *_, (key, blocks) = (0, 0), *_pieces(prompt, size)
-            cuts[key].add(blocks)
+    traced = _trace_spans([s.prompt for s in samples if isinstance(s.prompt, TracePrompt)], size)
     curve, tokens = HitCurve(tail_first=True), array("i")
     for number, sample in enumerate(samples):
         kept = (sample.length - 1) // size
         if isinstance(prompt := sample.prompt, TracePrompt):
-            spans = list[Span]()
-            for key, blocks in _pieces(prompt, size):
-                ends = [0, *sorted(cut for cut in cuts.get(key, ()) if cut < blocks), blocks]
-                spans += ((key + start, end - start) for start, end in pairwise(ends))
-            if answer := kept - len(prompt) // size:
-                spans.append(((number,), answer))
+            spans = next(traced)
+            if own := kept - sum(blocks for _, blocks in spans):
+                spans.append(((number,), own))
         else:
             # Made-up tokens stand for the answer, which a later turn then finds.
             tokens = (tokens if sample.history_tokens else array("i")) + prompt

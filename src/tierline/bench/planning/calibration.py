@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,9 @@ from tierline.runtime.model import Model
 from tierline.runtime.reuse import PRIVATE, SHARED, Reuse
 from tierline.runtime.tier_state import TierState
 
-_LONGEST_PROBE, _PROBE_OUTPUT, _ROUNDS = 4096, 16, 3
+_LONGEST_PROBE, _PROBE_OUTPUT = 4096, 16
+# A shared machine's speed drifts over seconds, so the probes are spread over many.
+_LEAST_ROUNDS, _MOST_ROUNDS, _PROBING_SECONDS = 2, 20, 20
 _FLUSH_SECONDS = 30
 _LOAD = Load(SamplingParams(temperature=0, end_id=-1, detokenize=False), 1, streaming=True)
 
@@ -78,25 +80,28 @@ class _Prober:
     def compute_costs(self, longest: int, outputs: int) -> list[float]:
         lengths = sorted({max(1, longest // share) for share in (64, 16, 4, 2, 1)})
         self.run(0, longest, outputs, PRIVATE)  # touches the memory
-        rounds = [[self.run(0, n, outputs, PRIVATE) for n in lengths] for _ in range(_ROUNDS)]
+        rounds, deadline = list[list[Measurement]](), time.monotonic() + _PROBING_SECONDS
+        while len(rounds) < (_MOST_ROUNDS if time.monotonic() < deadline else _LEAST_ROUNDS):
+            rounds.append([self.run(0, n, outputs, PRIVATE) for n in lengths])
         each = list(zip(*rounds, strict=True))
-        first = [median(m.time_to_first_token or 1 for m in own) / 1e9 for own in each]
-        later = [median(m.time_per_output_token or 1 for m in own) / 1e9 for own in each]
+        first = [fmean(m.time_to_first_token or 1 for m in own) / 1e9 for own in each]
+        later = [fmean(m.time_per_output_token or 1 for m in own) / 1e9 for own in each]
         prompt_costs = _fit([(1, n, n * n / 2) for n in lengths], first)
         return prompt_costs + _fit([(1, n + outputs / 2) for n in lengths], later)
 
     def load_costs(self, length: int, size: int) -> list[float]:
         """Two prompts take turns in a first tier that holds one."""
         runtime, blocks = self._runtime, (length - 1) // size
+        length = blocks * size + 1  # so that a hit leaves a single token to compute
         self.run(1, length)
-        at_hand = median(self.run(1, length).latency for _ in range(_ROUNDS))
         self.run(2, length)
         deadline = time.monotonic() + _FLUSH_SECONDS
         while TierState.of(runtime).disk_blocks < 2 * blocks and time.monotonic() < deadline:
             time.sleep(0.02)
-        from_host = [self.run(name, length) for name in (1, 2, 1, 2, 1)]
+        turns = [self.run(name, length) for name in (1, 1, 2, 2) * 4]
+        from_host, at_hand = turns[::2], median(m.latency for m in turns[1::2])
         from_disk = []
-        for name in (2, 1):
+        for name in (2, 1, 2):
             runtime.thread.call(runtime.engine.scheduler.cache.forget)
             from_disk.append(self.run(name, length))
         if any(m.cached_tokens < blocks * size for m in from_disk):

@@ -38,6 +38,7 @@ class Plan:
     blocks: Sequence[int | None]  # None is unlimited
     target: float
     max_host_size: int | None
+    disk_cache_path: str | None
     calibrate: bool
     verify: bool
     output_yaml: Path | None
@@ -59,7 +60,9 @@ class _Planner:
             logger.warning("%s is not applied: %s", name, reason)
         samples = self._workload.samples
         self._longest = max((sample.length for sample in samples), default=0)
-        self._sizing = Sizing(b.config, self._model, self._longest, plan.max_host_size)
+        self._sizing = Sizing(
+            b.config, self._model, self._longest, plan.max_host_size, plan.disk_cache_path
+        )
         size = self._sizing.block_tokens
         self._predictor = Predictor(samples, size)
 

@@ -39,11 +39,17 @@ class TierBlocks(NamedTuple):
 
 class Sizing:
     def __init__(
-        self, config: Configuration, model: Model, longest: int, max_host: int | None
+        self,
+        config: Configuration,
+        model: Model,
+        longest: int,
+        max_host: int | None,
+        disk_path: str | None,
     ) -> None:
         """`longest` is in tokens. `max_host` is in bytes, for each rank."""
         settings, cache = config.settings, config.settings.kv_cache_config
         self._given, self.block_tokens = config.given(), cache.tokens_per_block
+        self._disk_path = disk_path or cache.disk_cache_path or _DEFAULT_DISK_PATH
         on_gpu = settings.backend != "native" and pytorch_sees_a_gpu()
         self._primary_setting = GPU_BYTES if on_gpu or cache.max_gpu_total_bytes else CACHE_BYTES
         dtype: str = cache.dtype
@@ -85,7 +91,7 @@ class Sizing:
         if tiers.host:
             values[HOST_BYTES] = tiers.host * self.block_bytes
         if tiers.disk:
-            values[DISK_PATH] = self._given.get(DISK_PATH) or _DEFAULT_DISK_PATH
+            values[DISK_PATH] = self._disk_path
             values[DISK_BYTES] = self.disk_bytes(tiers.disk)
         return values
 
