@@ -44,7 +44,7 @@ def main(trace: Path, rounds: int) -> None:
         pairs = [(_seconds(model, trace), _seconds(model, longer)) for _ in range(rounds)]
     once, many = map(median, zip(*pairs, strict=True))
     print(
-        f"The trace: {once:.2f} s. {_COPIES} times the trace: {many:.2f} s, {many / once:.1f} times as long."
+        f"Once: {once:.2f} s. {_COPIES} times over: {many:.2f} s, or {many / once:.1f} as much."
     )
 
 

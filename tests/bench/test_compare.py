@@ -89,7 +89,7 @@ def test_other_outputs_workloads_and_failures_are_named(compare, report, bench):
     assert done.status == 1 and "outputs are different" in done.err
     for warning in (
         "workloads differ",
-        "loads differ",
+        "the loads differ",
         "reuse is on only in A",
         "1 requests failed in B",
     ):
@@ -102,7 +102,7 @@ def test_it_reads_trtllm_bench(compare, report):
     [point] = done.points
     assert (point["figures"]["output_tok_s"]["change"], point["outputs"]) == (1, "unknown")
     assert "cache defaults differ: B has block reuse on" in done.out
-    assert "loads differ" not in done.out and "models differ" in done.out
+    assert "the loads differ" not in done.out and "models differ" in done.out
 
 
 def test_sweeps_are_compared_point_by_point(compare, tierline, tiny):
