@@ -43,9 +43,7 @@ def main(trace: Path, rounds: int) -> None:
         longer = _lengthened(trace, Path(folder, "longer.jsonl"))
         pairs = [(_seconds(model, trace), _seconds(model, longer)) for _ in range(rounds)]
     once, many = map(median, zip(*pairs, strict=True))
-    print(
-        f"Once: {once:.2f} s. {_COPIES} times over: {many:.2f} s, or {many / once:.1f} as much."
-    )
+    print(f"Once: {once:.2f} s. {_COPIES} times over: {many:.2f} s, or {many / once:.1f} as much.")
 
 
 if __name__ == "__main__":

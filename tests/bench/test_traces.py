@@ -78,17 +78,18 @@ def test_traces_as_people_save_them(read, form):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (AZURE + "Total,1770,53", ":4: the time 'Total' is not a date"),
+        (AZURE + "Total,1770,53", ":4: the time 'Total' is not a number or a date"),
         (AZURE + "\n2023-11-17 00:00:02,,5", ":5: ContextTokens is missing"),
         (AZURE.replace("396", "39.6"), ":3: ContextTokens is '39.6'"),
         (AZURE.replace("396", "-3"), ":3: ContextTokens is '-3'"),
         (AZURE.replace("396", "3.000"), ":3: .*two ways"),
         (AZURE.replace("1374", "1,374"), ":2: .*4 cells, but the header has 3"),
         (AZURE + '"2023', ":4: this row cannot be read"),
-        (AZURE + ",1,1", ":4: some rows have a timestamp"),
+        (AZURE + ",1,1", ":4: only one of this row and .*:2 has"),
         (with_times("59:59.3", "00:01.8"), ":2: the time '59:59.3'"),
         (with_times("01/02/2023 10:00", "02/02/2023 10:00"), ":3: .*which is the month"),
         (with_times(1, "nan"), ":3: the time 'nan'"),
+        (f"# a note\n{json.dumps(trace_row(1))}", ":1: each row must be a JSON object"),
         ("a,b\n1,2", ":1: .*a table with the columns of Mooncake"),
         ([trace_row(64, ids=[1, 2, 3, 4])], ":1: 4 hash_ids are too many .*--trace_block_size"),
         ([trace_row(64, ids=[1e20])], ":1: hash_ids holds"),
@@ -100,6 +101,22 @@ def test_traces_as_people_save_them(read, form):
 def test_a_bad_trace_gets_its_row_and_cause(read, data, message):
     with pytest.raises(InputError, match=f"trace{message}"):
         read(data)
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        ("5|45,5|1.118", [0, 40.5, 1113]),
+        ("5|45.5|1,118", [0, 40.5, 1113]),
+        ("5|45|1.118", [0, 40, 1113]),
+        ("1|1.118|2", [0, 0.118, 1]),
+        ("1|1,118|2", [0, 0.118, 1]),
+    ],
+)
+def test_the_whole_column_decides_the_decimal_mark(read, times, seconds):
+    rows = "".join(f"{time};1;1\n" for time in times.split("|"))
+    samples = read(f"Timestamp;Request tokens;Response tokens\n{rows}").samples
+    assert [sample.arrival for sample in samples] == seconds
 
 
 def test_equal_ids_are_equal_prefixes_and_no_others_are(read):

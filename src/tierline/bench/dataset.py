@@ -85,7 +85,9 @@ class _Reader:
         else:
             kind, samples = _OWN_FORMAT, [plain_sample(row, place, self._lexicon)]
         if samples and self.times and (time is None) != (self.times[0] is None):
-            raise InputError("some rows have a timestamp and some have none; give all one")
+            raise InputError(
+                f"only one of this row and {workload.samples[0].place} has a timestamp"
+            )
         if not samples:
             workload.skipped.append(Skipped(place, "it has no prompt or no output"))
         workload.format = kind if workload.format in ("", kind) else "mixed"

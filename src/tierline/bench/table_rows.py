@@ -44,6 +44,8 @@ def _lines(file: TextIO, path: Path, start: str) -> Iterator[str]:
 
 def _find_header(lines: Iterator[str], header: Header) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(islice(lines, _MOST_TITLE_ROWS), 1):
+        if line.lstrip().startswith('{"'):  # JSON below something that is not
+            break
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             if header.matches(names := [cell.strip(_PADDING) for cell in cells]):

@@ -36,6 +36,10 @@ def plain(text: str) -> str:
 
 def axis(title: str, **options: Any) -> dict[str, Any]:
     style = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True}
+    if options.get("type") == "log":
+        options["minorloglabels"] = "complete"
+    elif options.get("rangemode"):  # an interval may reach below 0, where no figure can be
+        options["autorangeoptions"] = {"minallowed": 0}
     return {"title": {"text": plain(title), "standoff": 8}, **style, **options}
 
 

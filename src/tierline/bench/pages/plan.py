@@ -17,7 +17,7 @@ def _marks(name: str, report: Values, rows: Sequence[Values], key: str, symbol: 
         key=lambda row: TierBlocks(**row["tier_blocks"]).capacity,
     )
     x = [TierBlocks(**row["tier_blocks"]).capacity * report["block_bytes"] / GIB for row in rows]
-    style = {"mode": "markers", "marker": {"size": 11, "symbol": symbol}}
+    style = {"mode": "markers", "cliponaxis": False, "marker": {"size": 11, "symbol": symbol}}
     return [line(name, x, [row[key] for row in rows], **style)] if rows else []
 
 

@@ -41,7 +41,9 @@ _FACTS = {
     "Arrivals": "arrivals.kind",
     "Request rate": "arrivals.request_rate",
     "Concurrency": "benchmark.concurrency",
-    "Limits (ms)": "goodput.slo_ms",
+    "TTFT limit (ms)": "goodput.slo_ms.ttft",
+    "TPOT limit (ms)": "goodput.slo_ms.tpot",
+    "Latency limit (ms)": "goodput.slo_ms.e2e",
     "Cache state": "benchmark.cache_state",
     "Output digest": "output_digest",
 }
@@ -111,7 +113,7 @@ def _tiers(history: TierHistory, origin: int) -> Iterator[Chart]:
         if last["blocks"]:
             own, style = [tiers[name] for _, tiers in figures], {"line": {"color": colour}}
             shares = [round(tier["used_blocks"] / last["blocks"], 4) for tier in own]
-            used.append(line(name.title(), x, shares, **style))
+            used.append(line(name.title(), x, shares, line={"color": colour, "shape": "hv"}))
             hits.append(
                 line(name.title(), x, [t["hit_tokens"] for t in own], stackgroup="all", **style)
             )

@@ -40,7 +40,7 @@ def _frontier(points: Sequence[Values]) -> Chart:
         line("Frontier", _means(best, _LATENCY), _means(best, _THROUGHPUT), line=style),
         line("Points", _means(points, _LATENCY), _means(points, _THROUGHPUT), **dots),
     ]
-    caption = "No other point is both faster and sooner done than one on the frontier."
+    caption = "The frontier joins the points that no other beats in both."
     x, y = (axis(FIGURES[name].label, rangemode="tozero") for name in (_LATENCY, _THROUGHPUT))
     return Chart("Throughput-latency frontier", caption, traces, x, y, wide=True)
 

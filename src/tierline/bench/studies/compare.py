@@ -1,10 +1,12 @@
 """Says which differences between two sets of runs exceed the noise."""
 
+import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tierline.bench.metrics import ratio
 from tierline.bench.studies.figures import FIGURES, at, is_figure, summary_of
 from tierline.bench.studies.statistics import margin_of_difference
 from tierline.bench.studies.sweep_report import label_of
@@ -17,6 +19,7 @@ SCHEMA_VERSION = 1
 ASSUMED_NOISE, LEAST_NOISE = 5.0, 1.0  # in percent
 # Stricter than a sweep's intervals, because any one of a dozen figures can fail a job.
 _CONFIDENCE = 0.99
+_LARGE_CHANGE = 0.25
 _WORKLOAD = {
     "the models": ["engine.model"],
     "the workloads": [
@@ -71,25 +74,26 @@ def read_side(path: Path) -> dict[str, Values]:
 
 
 def _difference(name: str, a: Values, b: Values, floor: float | None) -> dict[str, Any]:
-    before, after = fmean(a["values"]), fmean(b["values"])
-    margin = margin_of_difference(a["values"], b["values"], _CONFIDENCE)
+    before, after, sides = fmean(a["values"]), fmean(b["values"]), (a["values"], b["values"])
+    # Noise scales with a figure, so it is judged in logarithms where there are any.
+    relative = min(map(min, sides)) > 0
+    one, other = ([math.log(value) if relative else value for value in side] for side in sides)
+    margin, shift = margin_of_difference(one, other, _CONFIDENCE), fmean(other) - fmean(one)
     if floor is None:
         floor = ASSUMED_NOISE if margin is None else LEAST_NOISE
-    noise, direction = (
-        max(margin or 0, before * floor / 100),
-        (after - before) * FIGURES[name].better,
-    )
+    noise = math.expm1(min(margin or 0, 100)) if relative else ratio(margin or 0, before)
     if not (a.get("supported") and b.get("supported")):
         verdict = "too few requests"
-    elif abs(after - before) <= noise:
+    elif abs(shift) <= (margin or 0) or abs(after - before) <= before * floor / 100:
         verdict = "within noise"
     else:
+        direction = shift * FIGURES[name].better
         verdict = "better" if direction > 0 else "worse" if direction < 0 else "differs"
     return {
         "a": before,
         "b": after,
-        "change": (after - before) / before if before else None,
-        "noise": noise / before if before else None,
+        "change": ratio(after - before, before),
+        "noise": None if noise is None else max(noise, floor / 100),
         "noise_measured": margin is not None,
         "verdict": verdict,
     }
@@ -160,13 +164,21 @@ def _compare_point(
         regressions.append("failed requests")
     if b["partial"] or (a["runs"] and not shared):
         regressions.append("missing results")
+    warnings = list(_warnings(a, b))
+    if any(
+        own["verdict"] == "within noise"
+        and abs(own["change"] or 0) > _LARGE_CHANGE
+        and own["noise_measured"]
+        for own in figures.values()
+    ):
+        warnings.append("the runs vary so much that a large change may be noise; add repeats")
     settings = (at(side, "first_report.settings") for side in (a, b))
     return {
         "runs": [a["runs"], b["runs"]],
         "figures": figures,
         "outputs": _outputs(a, b),
         "changed_settings": _changed_settings(*settings),
-        "warnings": list(_warnings(a, b)),
+        "warnings": warnings,
         "regressions": regressions,
     }
 

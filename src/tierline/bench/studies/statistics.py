@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from statistics import variance
+from statistics import pvariance, variance
 
 
 def _coverage(angle: float, freedom: int) -> float:
@@ -32,18 +32,8 @@ def margin_of_mean(values: Sequence[float], confidence: float) -> float | None:
 
 
 def margin_of_difference(a: Sequence[float], b: Sequence[float], confidence: float) -> float | None:
-    """Welch's. A single run is taken to vary as much as the other side's do."""
-    few, many = sorted((a, b), key=len)
-    if len(many) < 2:
+    """Student's. Both sides are taken to vary alike, since a few runs cannot show otherwise."""
+    if not (freedom := len(a) + len(b) - 2):
         return None
-    if len(few) == 1:
-        return critical_t(confidence, len(many) - 1) * math.sqrt(
-            variance(many) * (1 + 1 / len(many))
-        )
-    shares = [variance(side) / len(side) for side in (a, b)]
-    if not (total := sum(shares)):
-        return 0.0
-    freedom = 1 / sum(
-        (s / total) ** 2 / (len(side) - 1) for s, side in zip(shares, (a, b), strict=True)
-    )
-    return critical_t(confidence, int(freedom + 1e-9)) * math.sqrt(total)
+    pooled = sum(pvariance(side) * len(side) for side in (a, b)) / freedom
+    return critical_t(confidence, freedom) * math.sqrt(pooled * (1 / len(a) + 1 / len(b)))

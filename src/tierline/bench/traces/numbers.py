@@ -19,22 +19,23 @@ def whole(value: Any) -> Any:
     return value
 
 
-def number(value: Any, decimal_comma: bool) -> float | None:
+def number(value: Any, decimal_mark: str) -> float | None:
+    """The other mark may group thousands."""
     if isinstance(value, str):
-        text = "".join(value.split())
-        if "," in text:
-            last_is_comma = text.rfind(",") > text.rfind(".")
-            if decimal_comma and last_is_comma and text.count(",") == 1:
-                text = text.replace(".", "").replace(",", ".")
-            elif _GROUPED.fullmatch(text.partition(".")[0]):
-                text = text.replace(",", "")
-            elif text.count(",") == 1:
-                text = text.replace(",", ".")
-        value = text
+        digits, mark, fraction = "".join(value.split()).partition(decimal_mark)
+        if grouped := _GROUPED.fullmatch(digits):
+            digits = digits.replace(grouped[1], "")
+        if {",", "."} & {*digits, *fraction}:
+            return None
+        value = f"{digits}.{fraction}" if mark else digits
     try:
         return found if type(value) is not bool and math.isfinite(found := float(value)) else None
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def any_number(value: Any) -> float | None:
+    return found if (found := number(value, ".")) is not None else number(value, ",")
 
 
 def token_count(value: Any, name: str, decimal_comma: bool) -> int:
@@ -46,7 +47,7 @@ def token_count(value: Any, name: str, decimal_comma: bool) -> int:
             raise InputError(
                 f"{name} is {shown(value)}, which can be read in two ways; drop the mark"
             )
-        count = int(text.replace(grouped[1], "")) if grouped else number(text, decimal_comma)
+        count = int(text.replace(grouped[1], "")) if grouped else any_number(text)
     if type(count := whole(count)) is not int or not 0 <= count <= MAX_LENGTH:
         raise InputError(f"{name} is {shown(value)}; give a whole number up to {MAX_LENGTH:,}")
     return count

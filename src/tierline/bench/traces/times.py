@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from tierline.bench.traces.numbers import number
+from tierline.bench.traces.numbers import any_number, number
 from tierline.errors import InputError, shown
 
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
@@ -67,11 +67,16 @@ def _unreadable(time: Time, kind: str) -> InputError:
 
 
 def _from_numbers(times: Sequence[Time]) -> list[float]:
-    values = []
-    for time in times:
-        if (value := number(time.value, time.decimal_comma)) is None or abs(value) > 1e19:
-            raise _unreadable(time, "a number, as the first row's is")
-        values.append(value)
+    """The whole column decides the decimal mark: by what can be read, and then by rising times."""
+    marks = ",." if times[0].decimal_comma and any("," in str(t.value) for t in times) else ".,"
+    readings = [[number(time.value, mark) for time in times] for mark in marks]
+    whole = [[value or 0 for value in own] for own in readings if None not in own]
+    if not whole:
+        furthest = max(reading.index(None) for reading in readings)
+        raise _unreadable(times[furthest], "a number like the first row's")
+    values = next((own for own in whole if own == sorted(own)), whole[0])
+    if abs(largest := max(values, key=abs)) > 1e19:
+        raise _unreadable(times[values.index(largest)], "within any clock's range")
     earliest, unit = min(values), times[0].unit
     if earliest >= 1e9 and (unit is None or earliest >= 1e11):  # since 1970, in some unit
         unit = next(own for own in (1, 1e-3, 1e-6, 1e-9, 1e-12) if earliest * own < 1e11)
@@ -82,13 +87,13 @@ def _from_numbers(times: Sequence[Time]) -> list[float]:
 
 def seconds_of(times: Sequence[Time]) -> list[float]:
     """From the earliest. Whether days or months come first is judged from the whole column."""
-    if number(times[0].value, times[0].decimal_comma) is not None:
+    if any_number(times[0].value) is not None:
         return _from_numbers(times)
     readings = [_from_dates(times, day_first) for day_first in (False, True)]
     whole = [reading for reading in readings if isinstance(reading, list)]
     if not whole:
         furthest = max(reading for reading in readings if isinstance(reading, int))
-        raise _unreadable(times[furthest], "a date and time, such as 2023-11-16 18:15:46.68")
+        raise _unreadable(times[furthest], "a number or a date, such as 2023-11-16 18:15:46.68")
     for time, one, other in zip(times, whole[0], whole[-1], strict=True):
         if one != other:
             raise _unreadable(time, "clear about which is the month; write it as 2023-11-16")
