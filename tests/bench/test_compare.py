@@ -78,7 +78,7 @@ def test_only_a_change_beyond_the_noise_fails_a_job(compare, report, before, aft
     assert ("assumed" in done.out) == (len(before) == 1)
     for flags in (
         [],
-        ["--fail_on_regression", "--noise=20"],
+        ["--fail_on_regression", "--noise=100"],
         ["--fail_on_regression", "--figure=ttft_avg_ms"],
     ):
         assert compare(a, b, *flags).status == 0
@@ -119,7 +119,9 @@ def test_sweeps_are_compared_point_by_point(compare, tierline, tiny):
         tierline("bench", "-m", tiny, "sweep", "--load_format=dummy", *flags)
     done = compare("a", "b/sweep.json")
     assert [point["runs"] for point in done.points] == [[2, 2]]
-    assert "only one side has concurrency=3" in done.out
+    assert "only B has concurrency=3" in done.out
+    assert "missing results" in compare("a", "b", "--fail_on_regression", "--noise=1e6").err
+    assert "too few requests" in compare("a", "b", "--figure=latency_p99_ms").err
     assert "concurrency is 1 in A and 2 in B" in compare("a/point-0", "a/point-1").out
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.bench.mock_server import event, stream, text_event
 from tests.bench.workloads import trace_row, write_rows
 from tests.checkpoints import write_config, write_tokenizer
-from tests.server.running import Server, serve
+from tests.server.running import Server, eventually, serve
 from tierline.bench.endpoint.address import Address
 from tierline.bench.endpoint.reply import Reply
 
@@ -54,6 +54,24 @@ def test_tokens_are_counted_and_not_chunks(remote, mock, usage):
     assert done.report["endpoint"]["requests_without_usage"] == (not usage)
 
 
+def test_a_reply_in_one_chunk_has_no_tpot(remote, mock):
+    mock.answer = lambda body: stream(5, per_chunk=5, first=0.1)
+    done = remote(dataset(5), "--slo=tpot=1ms")
+    assert done.report["streaming_metrics"]["avg_tpot_ms"] is None
+    assert done.report["goodput"]["good_requests"] == 0 and "without TPOT: 1 of" in done.out
+
+
+def test_a_signal_ends_a_busy_run_with_a_partial_report(start, tiny, mock, tmp_path):
+    mock.answer = lambda body: [text_event("a") * 20000, text_event("a", "length")]
+    flags = "--streaming", "--num_requests=5000", "--concurrency=8", "--report_json=report.json"
+    job = start("tierline", "bench", "-m", tiny, "throughput", "--endpoint", mock.url, *flags)
+    assert eventually(lambda: len(mock.requests) > 20)
+    job.process.terminate()
+    assert job.wait(60) == 143 and "Traceback" not in job.output
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["partial"] and not report["failed_requests"]
+
+
 def test_a_chunk_with_only_the_role_is_no_token(remote, mock):
     deltas = [event({"choices": [{"delta": d}]}) for d in ({"role": "assistant"}, {"content": "a"})]
     mock.answer = lambda body: [deltas[0], 0.1, deltas[1], event("[DONE]")]
@@ -69,6 +87,8 @@ FAULTS = [
     ("empty_reply", [text_event("", "stop"), event("[DONE]")]),
     ("cut_short", [text_event("a")]),
     ("error_event", [text_event("a"), event({"error": {"message": "out of memory"}})]),
+    ("error_event", [text_event("a", "abort"), event("[DONE]")]),
+    ("error_event", [text_event("a"), event({"object": "error", "message": "no"})]),
     ("bad_reply", [event("<html>")]),
     ("bad_reply", [event({"choices": "a"})]),
     ("http_429", (429, {"error": {"message": "slow down"}})),
@@ -125,7 +145,7 @@ def test_keys_reach_the_server_and_no_report(remote, mock, monkeypatch, caplog):
         (403, quoted()) if body["max_tokens"] == 1 else [text_event(quoted(), "stop")]
     )
     files = "--report_html=page.html", "--output_json=texts.json", "--concurrency=1"
-    for url in mock.url, mock.url.replace("//", "//me:secret-2@") + "/v1?key=secret-3":
+    for url in mock.url, mock.url.replace("//", "//me:secret-2@") + "/v1?key=secret-3%2F%2B+%3D":
         done = remote(dataset(1, 2), *files, url=url)
         written = "".join(path.read_text() for path in Path().iterdir())
         assert (
@@ -133,7 +153,7 @@ def test_keys_reach_the_server_and_no_report(remote, mock, monkeypatch, caplog):
         )
         assert mock.requests[-1]["key"].split()[1] not in written
     assert mock.requests[0]["key"] == "Bearer sk-secret-1"
-    assert mock.requests[-1]["path"] == "/v1/completions?key=secret-3"
+    assert mock.requests[-1]["path"].startswith("/v1/completions?key=secret-3")
 
 
 def test_a_server_of_any_architecture_sets_the_context(tierline, mock, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.bench.workloads import trace_row, write_rows
+from tests.checkpoints import write_config
 from tierline.bench.studies import sweep as module
 from tierline.bench.studies.sweep_report import _cell
 
@@ -87,9 +88,28 @@ def test_runs_are_interleaved_and_resume_after_an_interruption(sweep, monkeypatc
     assert "differs in --dataset" in sweep("--vary=concurrency=1,2,3").err
 
 
-def test_a_sweep_stored_in_version_1_resumes(sweep, tiny):
+def test_runs_that_met_an_outage_are_repeated(sweep, mock):
+    healthy, mock.answer = mock.answer, lambda body: (503, "down")
+    done = sweep("--endpoint", mock.url, "--repeats=1")
+    assert done.status == 1 and "Outputs: none" in done.out
+    mock.answer = healthy
+    assert sweep("--endpoint", mock.url, "--repeats=1").status == 0
+
+
+def test_another_model_at_the_same_path_is_not_mixed_in(sweep, tmp_path):
+    sweep("--repeats=1", model=write_config(tmp_path / "model"))
+    changed = write_config(tmp_path / "model", num_hidden_layers=3)
+    assert "differs in the model's files" in sweep("--repeats=2", model=changed).err
+
+
+def test_no_points_dataset_is_overwritten(sweep):
+    other = write_rows([trace_row(5)], "other.jsonl")
+    assert "both name" in sweep(f"--vary=dataset=rows.jsonl,{other}", "--report_json", other).err
+
+
+def test_a_sweep_stored_in_version_1_resumes(sweep):
     shutil.copytree(STORED, "sweep")
-    shutil.copytree(tiny, "tiny")
+    shutil.copytree(STORED / "tiny", "tiny")
     stored = json.loads((STORED / "point-1/run-0.json").read_text())["performance"]
     done = sweep(f"--vary={HOST}=0,1MiB", "--repeats=2", model="tiny")
     values = done.report["points"][1]["figures"]["output_tok_s"]["values"]
@@ -109,6 +129,7 @@ def test_a_point_that_cannot_run_costs_no_other(sweep):
         (["--vary=host_cache_size=0,1"], f"did you mean {HOST}"),
         (["--vary=max_batch_size=1,x"], "max_batch_size cannot be 'x'"),
         (["--vary=concurrency=1,x"], "--concurrency"),
+        (["--vary=warmup=1,2"], "cannot be varied"),
         (["--vary=concurrency"], "lacks a value"),
         (["--vary=tp=1", "--vary=tensor_parallel_size=2"], "twice"),
         (["--vary=burstiness=1,2"], "needs --request_rate"),

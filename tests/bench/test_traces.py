@@ -47,6 +47,11 @@ FORMS = {
     "slashes": with_times("2023/11/16 23:59:59.25", "2023/11/17 00:00:01.75 UTC"),
     "month names": with_times("Thu, 16 Nov 2023 23:59:59.25", "November 17, 2023 00:00:01.75"),
     "milliseconds since 1970": with_times(1700179199250, 1700179201750),
+    "seconds of the day": with_times(36000, 36002.5),
+    "a named unit": with_times(1000, 3500).replace("TIMESTAMP", "Time (ms)"),
+    "Mooncake since 1970": json.dumps(
+        [trace_row(1374, 44, [], 17e8), trace_row(396, 9, [], 17e8 + 2.5)]
+    ),
     "BurstGPT": "Timestamp,Model,Request tokens,Response tokens\n5,a,1374,44\n7.5,b,396,9\n",
     "Mooncake": json.dumps([trace_row(1374, 44, [1], 500), trace_row(396, 9, [], 3000)]).upper(),
     "Mooncake as a table": "timestamp,input_length,output_length,hash_ids\n"
@@ -90,6 +95,9 @@ def test_traces_as_people_save_them(read, form):
         (with_times("01/02/2023 10:00", "02/02/2023 10:00"), ":3: .*which is the month"),
         (with_times(1, "nan"), ":3: the time 'nan'"),
         (f"# a note\n{json.dumps(trace_row(1))}", ":1: each row must be a JSON object"),
+        (AZURE.partition("\n")[2] + AZURE, ":1: this row looks like data"),
+        (with_times("23-11-16 23:59:59", "23-11-17 00:00:01"), ":2: the time '23-11-16"),
+        ([{"conversations": [], "media_paths": ["a"]}], ":1: images"),
         ("a,b\n1,2", ":1: .*a table with the columns of Mooncake"),
         ([trace_row(64, ids=[1, 2, 3, 4])], ":1: 4 hash_ids are too many .*--trace_block_size"),
         ([trace_row(64, ids=[1e20])], ":1: hash_ids holds"),
@@ -117,6 +125,13 @@ def test_the_whole_column_decides_the_decimal_mark(read, times, seconds):
     rows = "".join(f"{time};1;1\n" for time in times.split("|"))
     samples = read(f"Timestamp;Request tokens;Response tokens\n{rows}").samples
     assert [sample.arrival for sample in samples] == seconds
+
+
+@pytest.mark.parametrize(
+    "times", [(20231116181559, 20231116181601), (45246.5, 45246.5 + 2 / 86400)]
+)
+def test_numbers_that_are_dates(read, times):
+    assert read(with_times(*times)).samples[1].arrival == pytest.approx(2, abs=1e-4)
 
 
 def test_equal_ids_are_equal_prefixes_and_no_others_are(read):

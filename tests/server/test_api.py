@@ -105,6 +105,9 @@ def test_echo_scores_the_prompt(server):
     scores = server.complete("aéb", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
     assert scores.tokens == ["a", r"bytes:\xc3", r"bytes:\xa9", "b"]
     assert scores.text_offset == [0, 1, 1, 2]
+    for prompt, offsets in ([256, 64, END, 64], [0, 0, 1, 1]), ("a<s>a", [0, 1, 4]):
+        [choice] = server.complete(prompt, echo=True, logprobs=0, max_tokens=0).choices
+        assert choice.logprobs.text_offset == offsets
 
 
 def test_chat_goes_through_the_template(server):

@@ -29,6 +29,10 @@ def message_of(reply, status):
     return reply.json["error"]["message"]
 
 
+def tool(name, **parameters):
+    return [{"type": "function", "function": {"name": name, "parameters": parameters}}]
+
+
 REFUSED = [
     ({}, "prompt is missing"),
     ({"prompt": ""}, "empty"),
@@ -64,6 +68,11 @@ REFUSED = [
     ({**CHAT, "tool_choice": "required"}, "tools lacks"),
     ({**CHAT, "response_format": {"type": "json_schema"}}, "json_schema.schema"),
     ({**CHAT, **JSON, "ignore_eos": True}, "ignore_eos"),
+    ({**CHAT, **JSON, "stop": ","}, "cut short"),
+    ({**CHAT, **JSON, "tools": tool("f"), "tool_choice": "required"}, "no answer"),
+    ({**CHAT, "tools": tool("f\n")}, "line break"),
+    ({**CHAT, "tools": tool("f", type="string")}, "an object"),
+    ({**CHAT, "tools": tool("f", const=[10**19 + 1]), "tool_choice": "required"}, "rounded"),
     (b"", "not JSON"),
     (b"[]", "JSON object"),
     (b'{"prompt": "\xff"}', "UTF-8"),

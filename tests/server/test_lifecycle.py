@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import openai
 import pytest
@@ -27,7 +28,10 @@ def endless_stream(server):
 
 
 def test_a_key_guards_all_but_health_and_stays_out_of_the_log(own_server):
-    server = own_server("--log-level=debug", key=KEY, TIERLINE_API_KEY=KEY)
+    server = own_server(
+        "--log-level=debug", "--served-model-name", "a", "b", key=KEY, TIERLINE_API_KEY=KEY
+    )
+    assert [card.id for card in server.client.models.list()] == ["tiny", "a", "b"]
     paths = {*server.ask("/openapi.json").json["paths"], "/openapi.json", "/x"} - {"/health"}
     for header in "", "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", "Bearer é":
         assert {server.ask(path, authorization=header).status for path in paths} == {401}
@@ -46,7 +50,7 @@ def test_https_with_open_metrics_from_a_file(own_server, tmp_path):
     command = "openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", *pair
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     (tmp_path / "serve.yaml").write_text(
-        "api-key: [one, 2]\npublic_metrics: yes\nport: 1\nmax-model-len: 99\n"
+        "api-key: [one, '2']\npublic_metrics: yes\nport: 1\nmax-model-len: 99\n"
         "ssl_certfile: cert.pem\nssl_keyfile: key.pem\nguided_decoding_backend: xgrammar\n"
     )
     server = own_server("--config=serve.yaml", "--trust-remote-code", "--swap-space=4")
@@ -84,6 +88,15 @@ def test_a_bad_flag_is_refused_before_serving(tiny, capsys, flags, cause):
         port = taken.getsockname()[1] if not flags else 0
         assert run(["serve", str(tiny), "--load_format=dummy", f"--port={port}", *flags]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["", "[]", "0123"])
+def test_a_key_that_yaml_loses_never_opens_the_server(tierline, tiny, value):
+    Path("serve.yaml").write_text(f"api_key: {value}")
+    assert (
+        "serve.yaml:1: api_key is empty or not text"
+        in tierline("serve", tiny, "--config=serve.yaml").err
+    )
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -73,3 +73,14 @@ def test_settled_text_is_never_taken_back(parts, stops):
     ends = [(whole.find(stop) + len(stop), whole.find(stop)) for stop in stops if stop in whole]
     assert text.text == whole[: min(ends)[1] if ends else None]
     assert text.text.startswith(shown)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["\ufffd", "é", "🍂"]), st.integers(0, 3), st.integers(1, 50))
+    )
+)
+def test_long_runs_of_broken_characters_are_let_go(byte_level, runs):
+    tokens = [t for text, lost, count in runs for t in byte_level.encode(text)[lost:] * count]
+    assert "".join(pieces(byte_level, [], tokens)) == byte_level.decode(tokens)
+    assert len(pieces(byte_level, [], byte_level.encode("é")[1:] * 500)[-1]) <= 32

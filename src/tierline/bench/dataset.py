@@ -12,12 +12,14 @@ from tierline.bench.table_rows import read_rows
 from tierline.bench.text_rows import plain_sample, sharegpt_sample, turn_samples
 from tierline.bench.traces.rows import TRACE_HEADER, TraceRow, trace_format, trace_row
 from tierline.bench.traces.times import Time, seconds_of
+from tierline.config.foreign import NO_IMAGES, NO_LORA
 from tierline.errors import InputError
 from tierline.runtime.lexicon import Lexicon
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_TRACE_BLOCK, DEFAULT_OUTPUT = 512, 128
+_REFUSED_KEYS = {"lora_request": NO_LORA, "media_paths": NO_IMAGES}
 _OWN_FORMAT = "trtllm-bench"
 _OWN_KEYS = "input_ids", "logits", "prompt", "output_tokens"
 
@@ -70,6 +72,9 @@ class _Reader:
         self._vocabulary = Vocabulary.within(lexicon)
 
     def add(self, row: dict[str, Any], place: str) -> None:
+        for key, reason in _REFUSED_KEYS.items():
+            if row.get(key):
+                raise InputError(f"{reason}; remove {key}")
         workload, time = self.workload, None
         if row.get("turns"):
             kind, default = "turns", self._shaping.output_len or DEFAULT_OUTPUT
@@ -132,9 +137,12 @@ def read_dataset(path: Path, lexicon: Lexicon, shaping: Shaping) -> Workload:
         )
     if times := [time for time in reader.times if time]:
         scale = 1 if shaping.time_scale is None else shaping.time_scale
-        timed = zip(workload.samples, seconds_of(times), strict=True)
+        timed = zip(workload.samples, seconds := seconds_of(times), strict=True)
+        logger.info("As recorded, the trace spans %g seconds", max(seconds))
         workload.samples = [replace(sample, arrival=at * scale) for sample, at in timed]
         workload.used.add("time_scale")
+    elif "length_scale" in workload.used:
+        logger.info("The trace has no column named timestamp, so it has no arrival times")
     return workload
 
 

@@ -27,6 +27,7 @@ class Measurement:
     end: int
     lag: int = 0  # from `start`, where that is a planned arrival, until it was sent
     gaps: Sequence[int] = ()  # between the chunks of its stream
+    came_whole: bool = False  # though it was to be streamed, so it has no time between tokens
     # A server gives these two in place of `outputs`.
     counted_tokens: int = 0
     text: str | None = None
@@ -49,7 +50,7 @@ class Measurement:
 
     @property
     def time_per_output_token(self) -> float | None:
-        return ratio(self.generation_time, self.output_tokens - 1)
+        return None if self.came_whole else ratio(self.generation_time, self.output_tokens - 1)
 
     @property
     def output_rate(self) -> float | None:

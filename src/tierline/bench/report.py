@@ -112,7 +112,7 @@ def _unsupported(run: Run) -> dict[str, list[str]]:
     done = run.results.measurements
     counts = {"request_latency_percentiles_ms": len(done)}
     if run.load.streaming:
-        longer = sum(m.output_tokens > 1 for m in done)
+        longer = sum(m.time_per_output_token is not None for m in done)
         counts |= {"ttft_percentiles": len(done), "tpot_percentiles": longer}
         counts |= {"gen_tps_percentiles": longer, "itl_percentiles": sum(len(m.gaps) for m in done)}
     return {key: own for key, count in counts.items() if (own := metrics.unsupported(count))}
@@ -139,7 +139,9 @@ def _mean(values: Iterable[int]) -> float | None:
 
 def build_report(run: Run) -> dict[str, Any]:
     done, failures, samples = run.results.measurements, run.results.failures, run.workload.samples
-    own, texts = run.subject.sections(done, samples), list(build_outputs(run).values())
+    own, ordered = run.subject.sections(done, samples), sorted(done, key=lambda m: m.index)
+    # As the server sent them, before any key is hidden.
+    texts = [run.subject.text_of(m) if m.text is None else m.text for m in ordered]
     text_digest = None if None in texts else metrics.text_digest(map(str, texts))
     wall = metrics.wall_time(done)
     cached = own.get("endpoint", {}).get("cached_tokens", sum(m.cached_tokens for m in done))

@@ -25,12 +25,18 @@ def parse_slo(given: Iterable[str]) -> dict[str, float]:
     return limits
 
 
+def _time(measurement: Measurement, name: str) -> float:
+    if name == "tpot" and measurement.came_whole and measurement.output_tokens > 1:
+        return measurement.latency / (measurement.output_tokens - 1)  # the most that it can be
+    return getattr(measurement, _TIMES[name]) or 0
+
+
 def goodput(
     done: Sequence[Measurement], failed: int, limits: Mapping[str, float]
 ) -> dict[str, Any]:
     """A failed request keeps to no limit, and a reply of one token to any on TPOT."""
     missed = {
-        name: {m.index for m in done if (getattr(m, _TIMES[name]) or 0) > milliseconds * 1e6}
+        name: {m.index for m in done if _time(m, name) > milliseconds * 1e6}
         for name, milliseconds in limits.items()
     }
     late = set().union(*missed.values())

@@ -42,19 +42,31 @@ def _lines(file: TextIO, path: Path, start: str) -> Iterator[str]:
         line = file.readline(MAX_ROW_CHARACTERS)
 
 
-def _find_header(lines: Iterator[str], header: Header) -> tuple[int, str, list[str]] | None:
+def _check_titles(titles: Sequence[str], delimiter: str, columns: int, path: Path) -> None:
+    for number, title in enumerate(titles, 1):
+        cells = [cell.strip(_PADDING + '"') for cell in title.split(delimiter)]
+        if len(cells) == columns and sum(map(str.isdecimal, cells)) > 1:
+            raise InputError(f"{path}:{number}: this row looks like data, but is above the header")
+
+
+def _find_header(
+    lines: Iterator[str], header: Header, path: Path
+) -> tuple[int, str, list[str]] | None:
+    titles: list[str] = []
     for number, line in enumerate(islice(lines, _MOST_TITLE_ROWS), 1):
         if line.lstrip().startswith('{"'):  # JSON below something that is not
             break
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
             if header.matches(names := [cell.strip(_PADDING) for cell in cells]):
+                _check_titles(titles, delimiter, len(names), path)
                 return number, delimiter, names
+        titles.append(line[:10_000])
     return None
 
 
 def _table_rows(lines: Iterator[str], path: Path, header: Header) -> Iterator[tuple[int, TableRow]]:
-    if not (found := _find_header(lines, header)):
+    if not (found := _find_header(lines, header, path)):
         raise InputError(f"{path}:1: {NOT_A_ROW}, or the file a table with {header.described}")
     above, delimiter, names = found
     csv.field_size_limit(MAX_ROW_CHARACTERS)

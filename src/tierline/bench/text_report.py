@@ -242,6 +242,8 @@ def notes(report: Values) -> list[str]:
         lines.append(f"Counted with the tokenizer, for lack of usage: {count} of the replies")
     if count := report.get("endpoint", {}).get("short_outputs"):
         lines.append(f"Shorter than max_tokens: {count} of the replies")
+    if count := report.get("endpoint", {}).get("unstreamed_replies"):
+        lines.append(f"In a single chunk, and so without TPOT: {count} of the replies")
     if causes := report["failures_by_cause"]:
         lines.append("Failures by cause: " + ", ".join(f"{c} {n}" for c, n in causes.items()))
     failures = report["failed_requests"]

@@ -6,11 +6,9 @@ from typing import Any
 
 from tierline.bench.sample import Sample
 from tierline.bench.traces.numbers import whole
-from tierline.config.foreign import NO_IMAGES, NO_LORA
 from tierline.errors import InputError, shown
 from tierline.runtime.lexicon import Lexicon
 
-_REFUSED_KEYS = {"lora_request": NO_LORA, "media_paths": NO_IMAGES}
 _USERS, _ASSISTANTS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bing", "bard")
 _ANSWER = "tierline0answer0here"
 
@@ -18,9 +16,6 @@ Row = Mapping[str, Any]
 
 
 def _output_tokens(row: Row, default: int | None = None) -> int:
-    for key, reason in _REFUSED_KEYS.items():
-        if row.get(key):
-            raise InputError(f"{reason}; remove {key}")
     if default and row.get("output_tokens") is None:
         return default
     if "output_tokens" not in row:

@@ -52,6 +52,8 @@ def compare(
     write_each([(report_json, lambda: as_json(found))], comparisons.format_comparison(found))
     points = found["points"].values()
     regressions = dict.fromkeys(name for point in points for name in point["regressions"])
+    if found["only_in_a"]:
+        regressions["missing results"] = None
     if fail_on_regression and regressions:
         raise TierlineError(f"B is worse than A in {', '.join(regressions)}")
     outputs = {point["outputs"] for point in points} - {"identical"}

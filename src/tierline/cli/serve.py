@@ -34,6 +34,22 @@ _OWN = {field.name: field.default for field in dataclasses.fields(ServerOptions)
 _SECONDS = Number(0, 1e6, min_open=True)
 
 
+class _Serve(Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """vLLM takes several names or keys after one flag, once it has had the model."""
+        has_model = args and (not args[0].startswith("-") or "--model" in args)
+        words, flag = list[str](), None
+        for word in args:
+            if word.startswith("-"):
+                flag = (
+                    word if word.replace("-", "_") in ("__api_key", "__served_model_name") else None
+                )
+            elif has_model and flag and words[-1] != flag:
+                words.append(flag)
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
 def _own(name: str, meaning: str, *spellings: str, **details: Any) -> Callable[[F], F]:
     if not details.get("multiple"):
         details.setdefault("default", _OWN[name])
@@ -56,6 +72,11 @@ def _take_from_file(context: click.Context, options: dict[str, Any]) -> list[Ass
         if (name := str(key).replace("-", "_")) not in _OWN:
             continue
         value, parameter = document.value.pop(key), parameters[name]
+        keys = value if isinstance(value, list) and value else [value]
+        if name == "api_key" and not all(isinstance(own, str) for own in keys):
+            raise InputError(
+                f"{document.place((key,))}: {key} is empty or not text; put it in quotes"
+            )
         if value is None or context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             continue
         values = value if parameter.multiple and isinstance(value, list) else [value]
@@ -94,7 +115,7 @@ def _template(given: str | None) -> str | None:
     return source
 
 
-@click.command(cls=Command)
+@click.command(cls=_Serve)
 @click.argument("name", metavar="[MODEL]", required=False)
 @_own("host", "The address to listen on.")
 @_own("port", "0 takes a free one.", type=click.IntRange(0, 65535))

@@ -48,6 +48,10 @@ def _choice(context: click.Context, name: str, text: str) -> _Choice:
         flag = next(own for own in context.command.params if own.name == name)
         label = (own := Address.of(text, None)).base + own.route if name == "endpoint" else text
         return _Choice(name, label, [], {name: flag.type_cast_value(context, text)})
+    if f"--{name}" not in SETTING_FLAGS and any(own.name == name for own in context.command.params):
+        raise InputError(
+            f"--{name} cannot be varied; any setting can, and {', '.join(sorted(_LOAD_FLAGS))}"
+        )
     setting = {SETTING_FLAGS.get(f"--{name}", name): parse_yaml(text, f"--vary {name}").value}
     fields = {"model_name": text, "model_path": None} if name == "model" else {}
     return _Choice(name, text, from_mapping(setting, "--vary"), fields)

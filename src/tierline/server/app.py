@@ -25,12 +25,18 @@ T = TypeVar("T")
 
 # A body up to this size is prepared on the event loop, where it cannot wait behind a large one.
 _SMALL_BODY = 1 << 13
+# Tokenising takes up to 500 times a text's size in memory, so bodies over this take turns.
+_LARGE_BODY = 1 << 18
 
 
 async def _prepared(service: Service, http: Request, kind: type[R], prepare: Callable[[R], T]) -> T:
     body = await read_body(http, service.options)
     if len(body) > _SMALL_BODY:
-        return await asyncio.to_thread(lambda: prepare(parse(body, kind)))
+        worker, loop = (
+            service.bulk_worker if len(body) > _LARGE_BODY else None,
+            asyncio.get_running_loop(),
+        )
+        return await loop.run_in_executor(worker, lambda: prepare(parse(body, kind)))
     request = parse(body, kind)
     return prepare(request) if is_quick(request) else await asyncio.to_thread(prepare, request)
 

@@ -1,8 +1,9 @@
 """Runs an order on the engine, and sends its reply."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 
 import msgspec
 from starlette.responses import Response
@@ -111,18 +112,23 @@ class Exchange(Response):
     async def _stream(self, send: Send) -> None:
         reply, unfinished = Reply(self._order), len(self._cursors)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        chunks: list[Json] = []
         try:
             while unfinished:
-                await _send_body(send, _events(chunks))
-                chunks = []
                 for prompt, output in await self._news():
-                    chunks += reply.chunks(prompt, output)
+                    await self._send_chunks(send, reply.chunks(prompt, output))
                     unfinished -= output.finished
-            chunks += reply.last_chunks()
+            last = reply.last_chunks()
         except Exception as error:
-            chunks = [ApiError.of(error).body()]
-        await _send_body(send, _events(chunks) + b"data: [DONE]\n\n", last=True)
+            last = [ApiError.of(error).body()]
+        await _send_body(send, _events(last) + b"data: [DONE]\n\n", last=True)
+
+    async def _send_chunks(self, send: Send, chunks: Iterator[Json]) -> None:
+        if self._order.spellings is None:
+            await _send_body(send, _events(chunks))
+            return
+        # Scores can be many, so they are written a choice at a time, away from the event loop.
+        while not self._left and (data := await asyncio.to_thread(_events, islice(chunks, 1))):
+            await _send_body(send, data)
 
     async def _answer(self, send: Send) -> None:
         outputs: dict[int, RequestOutput] = {}
@@ -132,7 +138,7 @@ class Exchange(Response):
         def render() -> bytes:
             return _encode(Reply(self._order).whole(outputs[index] for index in sorted(outputs)))
 
-        body = await asyncio.to_thread(render) if self._order.bytes_of else render()
+        body = await asyncio.to_thread(render) if self._order.spellings else render()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send_body(send, body, last=True)

@@ -15,6 +15,7 @@ from tierline.runtime.assembly import Runtime
 from tierline.server import grammars
 from tierline.server.conversation import Conversations
 from tierline.server.errors import ApiError
+from tierline.server.logprobs import Spellings
 from tierline.server.options import MAX_CHOICES, MAX_SCHEMA_BYTES, MAX_SCORES, ServerOptions
 from tierline.server.schemas import (
     ChatRequest,
@@ -47,7 +48,7 @@ class Order:
     params: SamplingParams
     guides: list[Guide] = field(default_factory=list)  # one for each choice, or none
     call_reader: Callable[[], CallReader] | None = None
-    bytes_of: Callable[[int], bytes] | None = None  # of a token, if the reply has scores
+    spellings: Spellings | None = None  # if the reply has scores
 
     @property
     def choices(self) -> int:
@@ -111,6 +112,8 @@ class Orders:
         order = self._order(request, [Prompt(tokens)], params)
         schema, choice = grammars.answer_schema(request.response_format), request.tool_choice
         if choice not in ("auto", "none"):
+            if schema is not None:
+                raise ApiError("a forced call leaves no answer for response_format", "tool_choice")
             self._force_calls(order, request)
         elif choice == "auto" and request.tools:
             self._allow_calls(order, request, schema, conversations)
@@ -196,17 +199,20 @@ class Orders:
         if scored * (params.logprobs + 1) > MAX_SCORES:
             message = f"the reply could hold over {MAX_SCORES} logprobs; lower max_tokens or n"
             raise ApiError(message, "logprobs")
-        tokenizer = self._tokenizer("logprobs")
+        special = (tokenizer := self._tokenizer("logprobs")).special_tokens
         try:
-            order.bytes_of = self._built_vocabulary().bytes_of
+            order.spellings = Spellings(self._built_vocabulary().bytes_of, special)
         except InputError:
-            order.bytes_of = lambda token: tokenizer.spelling(token).encode()
+            order.spellings = Spellings(lambda token: tokenizer.spelling(token).encode(), special)
         return order
 
-    def _hold_to(self, order: Order, grammar: str, param: str) -> None:
+    def _hold_to(self, order: Order, grammar: str, param: str, free_text: bool = False) -> None:
+        stops = order.params.stop or set(order.params.stop_token_ids) - self._model.end_tokens
+        if stops and not free_text:
+            raise ApiError(f"a stop would cut short what {param} asks for; drop it", "stop")
         if order.params.ignore_eos or order.params.min_tokens:
             raise ApiError(f"{param} ends the output, so drop ignore_eos and min_tokens", param)
-        if len(grammar) > MAX_SCHEMA_BYTES:
+        if len(grammar.encode()) > MAX_SCHEMA_BYTES:
             raise ApiError(f"{param} has over {MAX_SCHEMA_BYTES} bytes of schema", param)
         try:
             first = self._built_vocabulary().guide(grammar)
@@ -239,7 +245,7 @@ class Orders:
         functions = [tool.function for tool in request.tools or ()]
         if schema is not None or any(function.strict for function in functions):
             grammar = grammars.for_optional_calls(functions, schema, self._built_vocabulary())
-            self._hold_to(order, grammar, "tools")
+            self._hold_to(order, grammar, "tools", free_text=schema is None)
         tokenizer, params = self._tokenizer("tools"), order.params
         if OPEN_TAG not in tokenizer.decode(tokenizer.encode(OPEN_TAG, False)):
             params.skip_special_tokens = False

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -18,7 +18,7 @@ Json = dict[str, Any]
 class _Choice:
     def __init__(self, order: Order, index: int) -> None:
         self._order, self._index = order, index
-        self._scores = order.bytes_of and Scores(order.bytes_of, order.params.logprobs or 0)
+        self._scores = order.spellings and Scores(order.spellings, order.params)
         self._begun = self._ended = False
         self.tokens = self._characters = 0
 
@@ -49,14 +49,15 @@ class _Choice:
 
 class _TextChoice(_Choice):
     def _fill(self, choice: Json, text: str, scored: Scored, whole: RequestOutput) -> None:
+        echo = self._order.prompts[self._index // self._order.params.n].echo
         if not self._begun:
-            text = self._order.prompts[self._index // self._order.params.n].echo + text
+            text = echo + text
             if whole.prompt_logprobs:
                 echoed = zip(whole.prompt_token_ids, whole.prompt_logprobs, strict=True)
                 scored = chain(echoed, scored)
         choice["text"] = text
         if self._scores:
-            choice["logprobs"] = self._scores.for_completion(scored)
+            choice["logprobs"] = self._scores.for_completion(scored, echo)
 
 
 class _ChatChoice(_Choice):
@@ -111,30 +112,28 @@ class Reply:
         choices = [c for prompt, output in enumerate(outputs) for c in self._news(prompt, output)]
         return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def chunks(self, prompt: int, output: RequestOutput) -> list[Json]:
-        chunks = [{**self._head, "choices": [choice]} for choice in self._news(prompt, output)]
-        if self._options.continuous_usage_stats or self._options.include_usage:
-            usage = self._usage() if self._options.continuous_usage_stats else None
-            for chunk in chunks:
-                chunk["usage"] = usage
-        return chunks
+    def chunks(self, prompt: int, output: RequestOutput) -> Iterator[Json]:
+        for choice in self._news(prompt, output):
+            chunk = {**self._head, "choices": [choice]}
+            if self._options.continuous_usage_stats or self._options.include_usage:
+                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            yield chunk
 
     def last_chunks(self) -> list[Json]:
         wanted = self._options.include_usage
         return [{**self._head, "choices": [], "usage": self._usage()}] if wanted else []
 
-    def _news(self, prompt: int, output: RequestOutput) -> list[Json]:
-        self._cached_tokens[prompt], found = output.num_cached_tokens, []
+    def _news(self, prompt: int, output: RequestOutput) -> Iterator[Json]:
+        self._cached_tokens[prompt] = output.num_cached_tokens
         # The first choice scores the prompt, and the others' echoes have to wait for that.
         if output.prompt_logprobs is not None and not output.outputs[0].token_ids:
-            return []
+            return
         for own in output.outputs:
             choice = self._choices[prompt * self._n + own.index]
             before = choice.tokens
             if news := choice.news(output, own):
-                found.append(news)
                 self._completion_tokens += choice.tokens - before
-        return found
+                yield news
 
     def _usage(self) -> Json:
         prompt_tokens = sum(self._prompt_tokens)

@@ -42,6 +42,12 @@ class Function(_Closed):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
+    def __post_init__(self) -> None:
+        if self.name.endswith("\n"):  # which the pattern's $ lets through
+            raise ValueError("name ends in a line break")
+        if (self.parameters or {}).get("type", "object") != "object":
+            raise ValueError("parameters should describe an object")
+
 
 class Tool(_Closed):
     type: Literal["function"]

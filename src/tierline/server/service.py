@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 from tierline.runtime.assembly import Runtime
 from tierline.server.errors import ApiError
@@ -23,6 +24,7 @@ class Service:
         self.draining = False
         self.capacity = runtime.config.settings.max_batch_size + options.max_queued_requests
         self.taken = 0
+        self.bulk_worker = ThreadPoolExecutor(1)
         self._loop = asyncio.get_running_loop()
         self._due: deque[asyncio.Event] = deque()
         self._posted = False

@@ -7,6 +7,7 @@ from tierline.text.tokenizer import Tokenizer
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # How a token is spelt can depend on those just before it, through leading spaces.
 _CONTEXT_TOKENS = 4
+_MOST_PENDING = 32
 
 
 class Detokenizer:
@@ -31,11 +32,28 @@ class Detokenizer:
             # Tokens without text, such as skipped special ones, cannot serve as context.
             self._set_context(self._pending if text else self._context)
             self._pending, self._given = [], 0
+        elif len(self._pending) > _MOST_PENDING:
+            new += self._release(text)
         return new
 
     def flush(self) -> str:
         """What is left when the output ends inside a character."""
         return self._pending_text()[self._given :]
+
+    def _release(self, text: str) -> str:
+        """Lets go of a long run of invalid bytes, which would be decoded again for each token."""
+        for kept in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS):
+            tail = self._tokenizer.decode(self._pending[-kept:], self._skip_special)
+            if len(tail) > 1 and not tail.strip(_INCOMPLETE) and text.endswith(tail):
+                head = self._tokenizer.decode(
+                    self._context + self._pending[:-kept], self._skip_special
+                )
+                if head + tail == self._context_text + text:
+                    new = text[self._given : -len(tail)]
+                    self._pending, self._given = self._pending[-kept:], 0
+                    self._set_context([])
+                    return new
+        return ""
 
     def _set_context(self, tokens: list[int]) -> None:
         self._context = tokens
@@ -56,6 +74,7 @@ class StopText:
         self.text = ""
         self._stops = stops
         self._keep_stop = keep_stop
+        self._settled = 0  # no stop string can begin before this
 
     def append(self, piece: str, may_stop: bool = True) -> str | None:
         """Returns the stop string that the piece completes, if any."""
@@ -74,8 +93,11 @@ class StopText:
 
     def settled(self) -> str:
         """The text without a tail that may yet turn out to begin a stop string."""
-        longest = 0 if self._keep_stop else max(map(len, self._stops), default=0)
-        for start in range(max(0, len(self.text) - longest + 1), len(self.text)):
-            if any(stop.startswith(self.text[start:]) for stop in self._stops):
-                return self.text[:start]
-        return self.text
+        if self._keep_stop or not self._stops:
+            return self.text
+        self._settled = max(self._settled, len(self.text) - max(map(len, self._stops)) + 1)
+        while (tail := self.text[self._settled :]) and not any(
+            stop.startswith(tail) for stop in self._stops
+        ):
+            self._settled += 1
+        return self.text[: self._settled]

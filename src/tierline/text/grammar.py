@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+import tokenizers
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tierline.errors import InputError
 from tierline.text.tokenizer import Tokenizer
@@ -16,14 +17,65 @@ from tierline.text.tokenizer import Tokenizer
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def _check_exact(value: Any, is_literal: bool = False) -> None:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            _check_exact(
+                inner, is_literal or (key in ("const", "enum") and not isinstance(inner, dict))
+            )
+    elif isinstance(value, list):
+        for inner in value:
+            _check_exact(inner, is_literal)
+    elif is_literal and isinstance(value, int) and abs(value) > 1 << 53:
+        raise InputError("a schema's constant is over 2^53, and would be rounded; make it a string")
+
+
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right side of a Lark rule for JSON on one line."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
+    _check_exact(schema)
+    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, ensure_ascii=False)}"
 
 
 def _brief(error: str) -> str:
-    """Without the place in our own grammar, and the listing of that."""
-    return re.sub(r"^at \d+\(\d+\): ", "", error.partition("\n")[0])[:300]
+    """Without the place in our own grammar and the listing of that."""
+    error = re.split(r"\n *\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0]
+    return " ".join(re.sub("Enable 'coerce_one_of'.*", "Use anyOf", error).split())[:300]
+
+
+class _TokenTable:
+    """Left alone, llguidance takes any added <token> for a special one, which text cannot hold.
+
+    It would also spell a schema's strings with special tokens where they match.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_token: int) -> None:
+        description, size = tokenizer.as_json(), max(size, tokenizer.vocab_size)
+        read = LLTokenizer(description, size, end_token, slices=[])
+        self.tokens = [read.decode_bytes([token]) for token in range(size)]
+        self.special_token_ids = [*tokenizer.special_tokens, *range(tokenizer.vocab_size, size)]
+        self.eos_token_id = end_token
+        plain = json.loads(description)
+        # Text goes on from earlier text, so it gets no leading space.
+        for part in ("normalizer", "pre_tokenizer"):
+            plain[part] = _without_leading_space(plain[part])
+        self._encoder = tokenizers.Tokenizer.from_str(json.dumps(plain))
+        self._encoder.encode_special_tokens = True
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self._encoder.encode(text, add_special_tokens=False).ids)
+
+
+def _without_leading_space(part: Any) -> Any:
+    if isinstance(part, list):
+        return [kept for own in part if (kept := _without_leading_space(own)) is not None]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "Prepend":
+        return None
+    off = {"add_prefix_space": False, "prepend_scheme": "never"}
+    return {key: off.get(key, _without_leading_space(value)) for key, value in part.items()}
 
 
 class Guide:
@@ -58,19 +110,21 @@ class Vocabulary:
         """`size` is the model's, which may differ from the tokenizer's."""
         self._size, self._has_end = size, bool(end_tokens)
         try:
-            self._tokens = LLTokenizer(
-                tokenizer.as_json(), max(size, tokenizer.vocab_size), sorted(end_tokens) or None
-            )
+            ends = sorted(end_tokens) or [0]
+            table = _TokenTable(tokenizer, size, ends[0])
+            table.special_token_ids += ends if end_tokens else ()
+            self._tokens = LLTokenizer(TokenizerWrapper(table), eos_token=ends)
         except ValueError as error:
             raise InputError(f"llguidance cannot read this tokenizer: {error}") from None
+        self._bytes = table.tokens
+        self._special = {table.tokens[token] for token in table.special_token_ids}
 
     def bytes_of(self, token: int) -> bytes:
-        return self._tokens.decode_bytes([token])
+        return self._bytes[token]
 
     def is_special(self, text: str) -> bool:
         """Whether a grammar has to name the text as a token, because no string would match it."""
-        tokens = self._tokens.tokenize_str(text, parse_special=True)
-        return len(tokens) == 1 and self._tokens.is_special_token(tokens[0])
+        return text.encode() in self._special
 
     def guide(self, lark: str) -> Guide:
         if not self._has_end:

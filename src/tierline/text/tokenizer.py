@@ -72,5 +72,10 @@ class Tokenizer:
         """In characters."""
         return max(map(len, self._tokenizer.get_vocab()), default=1)
 
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return frozenset(token for token, details in added.items() if details.special)
+
     def as_json(self) -> str:
         return str(self._tokenizer.to_str())

@@ -3,12 +3,17 @@
 import base64
 import re
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from tierline.errors import InputError
 
 _CHAT, _COMPLETIONS = "/chat/completions", "/completions"
 _SHORTEST_SECRET = 4  # hiding anything shorter would only garble the text
+
+
+def _in_any_quoting(character: str) -> str:
+    escaped = "".join(f"%{byte:02x}" for byte in character.encode(errors="replace"))
+    return f"(?:{'[+ ]' if character in '+ ' else re.escape(character)}|(?i:{escaped}))"
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Address:
         root = path.removesuffix(_CHAT).removesuffix(_COMPLETIONS)
         if root == path and not re.search(r"/v\d\w*(/|$)", path):
             root += "/v1"
-        secrets = [key or "", *(value for _, value in parse_qsl(parts.query))]
+        secrets = [key or "", *(unquote(pair.partition("=")[2]) for pair in parts.query.split("&"))]
         authorization = key and f"Bearer {key}"
         if parts.username is not None:
             user, password = unquote(parts.username), unquote(parts.password or "")
@@ -53,5 +58,5 @@ class Address:
     def redact(self, text: str) -> str:
         """Servers quote keys in their errors."""
         for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "[hidden]")
+            text = re.sub("".join(map(_in_any_quoting, secret)), "[hidden]", text)
         return text

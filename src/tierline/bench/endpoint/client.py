@@ -11,9 +11,9 @@ from typing import Any
 
 import aiohttp
 import msgspec
-import uvloop
 
 from tierline.bench.endpoint.address import Address
+from tierline.bench.endpoint.event_loop import run_interruptibly
 from tierline.bench.endpoint.reply import Reply, ReplyError, error_text
 from tierline.bench.load import Failure, Load, Results, Schedule
 from tierline.bench.metrics import Measurement
@@ -69,7 +69,7 @@ def listed_models(address: Address, timeout: float) -> dict[str, Any]:
             return response.status, await _body(response, _SPARE_BYTES)
 
     try:
-        status, body = uvloop.run(ask())
+        status, body = run_interruptibly(ask())
     except (aiohttp.ClientError, OSError, ValueError) as error:
         cause = address.redact(str(error) or type(error).__name__)
         raise InputError(f"--endpoint: cannot reach {address.base}: {cause}") from None
@@ -112,7 +112,7 @@ class EndpointLoad:
         if self._address.chat:
             self._texts = {n: self._text(sample) for turns in conversations for n, sample in turns}
         try:
-            uvloop.run(self._run(Schedule(conversations, self._load), show))
+            run_interruptibly(self._run(Schedule(conversations, self._load), show))
         finally:
             self._count_tokens()
 
@@ -223,6 +223,7 @@ class EndpointLoad:
                 gaps=array("q", (later - earlier for earlier, later in pairwise(reply.chunks))),
                 counted_tokens=counted,
                 text=text,
+                came_whole=self._load.streaming and reply.came_whole,
             )
         )
         return text

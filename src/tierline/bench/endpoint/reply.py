@@ -45,6 +45,7 @@ class _Chunk(Struct):
     choices: list[_Choice] | None = None
     usage: Usage | None = None
     error: Any = None
+    object: Any = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -70,7 +71,13 @@ class Reply:
         self.end = 0  # when one was last heard of
         self.done = False
         self._finished = False
+        self._events = 0
         self._rest = self._data = b""
+
+    @property
+    def came_whole(self) -> bool:
+        """With all its text in one chunk, perhaps between one for the role and one for the end."""
+        return len(self.chunks) < 2 and self._events <= 3
 
     def feed(self, received: bytes, now: int) -> None:
         """Takes the next bytes of a stream of events."""
@@ -97,11 +104,13 @@ class Reply:
             chunk = _decode(data)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise ReplyError("bad_reply", f"the reply is not the API's: {error}") from None
-        if chunk.error:
+        if chunk.error or chunk.object == "error":
             raise ReplyError("error_event", error_text(data))
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
-            text = choice.text
+            if choice.finish_reason in ("abort", "error"):
+                raise ReplyError("error_event", f"the finish reason is {choice.finish_reason}")
+            text, self._events = choice.text, self._events + 1
             if message := choice.delta or choice.message:
                 text = (message.reasoning_content or message.reasoning or "") + (
                     message.content or ""

@@ -103,6 +103,7 @@ class EndpointSubject:
                 "served_model_name": address.redact(self._server.model),
                 "cached_tokens": cached,
                 "requests_without_usage": client.counted_here if client else 0,
+                "unstreamed_replies": sum(m.came_whole and m.output_tokens > 1 for m in done),
                 "short_outputs": sum(
                     m.output_tokens < samples[m.index].output_tokens for m in done
                 ),

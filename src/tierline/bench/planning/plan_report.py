@@ -90,6 +90,8 @@ def plan_notes(report: Values) -> list[str]:
         *skipped_notes(report["dataset"]),
         *(f"Not applied: {name} ({reason})" for name, reason in report["not_applied"].items()),
     ]
+    if not report["dataset"]["num_requests"]:
+        lines.append("No row fits the model, so only the trace hits say anything")
     if report["dataset"]["format"] in ("azure", "burstgpt"):
         lines.append("This trace does not record shared prefixes, so it predicts no hits")
     return lines

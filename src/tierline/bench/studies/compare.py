@@ -196,15 +196,17 @@ def compare(a: Path, b: Path, names: Collection[str], floor: float | None) -> di
     if not points:
         raise InputError(f"{a} and {b} share no point; compare two of a sweep's point-N folders")
     for name in names:
-        if not any(name in point["figures"] for point in points.values()):
-            raise InputError(f"--figure {name} is not in both reports")
+        verdicts = {at(point, f"figures.{name}.verdict") for point in points.values()}
+        if verdicts <= {None, "too few requests"}:
+            raise InputError(f"--figure {name} is not in both reports, or has too few requests")
     return {
         "schema_version": SCHEMA_VERSION,
         "kind": "comparison",
         "a": str(a),
         "b": str(b),
         "points": points,
-        "unmatched_points": sorted(before.keys() ^ after.keys()),
+        "only_in_a": sorted(before.keys() - after.keys()),
+        "only_in_b": sorted(after.keys() - before.keys()),
     }
 
 
@@ -235,5 +237,8 @@ def format_comparison(comparison: Values) -> str:
     lines = [f"A: {comparison['a']}", f"B: {comparison['b']}"]
     for label, point in comparison["points"].items():
         lines += ["", *[f"-- {label}"] * (len(comparison["points"]) > 1), *_point_lines(point)]
-    lines += (f"Warning: only one side has {label}" for label in comparison["unmatched_points"])
+    for side in "ab":
+        lines += (
+            f"Warning: only {side.upper()} has {label}" for label in comparison[f"only_in_{side}"]
+        )
     return "\n".join(section("COMPARISON", lines))

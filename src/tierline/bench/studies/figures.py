@@ -62,13 +62,14 @@ def summary_of(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
                 "supported": all(_is_supported(report, figure.path) for report in reports),
             }
     failures = [own for report in reports if isinstance(own := report.get("failed_requests"), list)]
+    answered = [report for report in reports if at(report, "request_info.num_requests")]
     return {
         "runs": len(reports),
         "figures": figures,
         "failed_requests": sum(map(len, failures)),
         "partial": any(report.get("partial") for report in reports),
         **{
-            f"{key}s": sorted({own for r in reports if isinstance(own := r.get(key), str)})
+            f"{key}s": sorted({own for r in answered if isinstance(own := r.get(key), str)})
             for key in ("output_digest", "text_digest")
         },
         "first_report": reports[0] if reports else None,

@@ -100,9 +100,9 @@ def run_sweep(sweep: Sweep) -> None:
         outputs = {
             f"--report_{kind}": getattr(sweep, f"report_{kind}") for kind in ("json", "csv", "html")
         }
-        check_outputs(
-            outputs, {**benchmarks[0].inputs, "the sweep's state": home / sweep_state.STATE}
-        )
+        state = {"the sweep's state": home / sweep_state.STATE}
+        for benchmark in benchmarks:
+            check_outputs(outputs, benchmark.inputs | state)
         progress = _Progress(sweep, folder)
         try:
             with only_warnings(logger):

@@ -48,7 +48,7 @@ def sweep_notes(summary: Values) -> list[str]:
     lines = [
         "Figures are means over the runs, with 95% confidence intervals",
         f"Cache state: {state} ({_STATES[state]})",
-        f"Outputs: {'identical in every run' if len(digests) == 1 else varying}",
+        f"Outputs: {['none', 'identical in every run', varying][min(2, len(digests))]}",
     ]
     for index, point in enumerate(points):
         if point["error"]:
@@ -56,6 +56,8 @@ def sweep_notes(summary: Values) -> list[str]:
         if point["failed_requests"]:
             lines.append(f"Point {index}: {point['failed_requests']} requests failed")
         if report := point["first_report"]:
+            if state == "warm" and report["benchmark"]["cache_state"] == "cold":
+                lines.append(f"Point {index} started cold, since the pass left nothing on disk")
             lines += skipped_notes(report["dataset"])
             lines += (f"Not applied: {name} ({why})" for name, why in report["not_applied"].items())
     return [*dict.fromkeys(lines), *["PARTIAL: some runs are missing"] * summary["partial"]]

@@ -15,8 +15,10 @@ from typing import Any
 from tierline.bench.definition import Benchmark
 from tierline.bench.endpoint.address import Address
 from tierline.bench.files import as_json, write_whole
+from tierline.bench.studies.figures import at
 from tierline.errors import InputError
 from tierline.textfile import read_json_object
+from tierline.weights.repository import Repository
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,12 @@ def _definition(benchmark: Benchmark, content_of: Callable[[Path], str]) -> dict
         value = getattr(benchmark, field.name)
         if field.name not in _NOT_DEFINING and value not in (field.default, {}):
             given[f"--{field.name}"] = content_of(value) if isinstance(value, Path) else value
+    folder = Repository(str(benchmark.config.settings.model)).folder
+    if folder and (folder / "config.json").exists():
+        weights = sorted(
+            (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in folder.glob("*.safetensors")
+        )
+        given["the model's files"] = content_of(folder / "config.json"), weights
     if benchmark.endpoint:
         address = Address.of(benchmark.endpoint, None)
         given["--endpoint"] = address.base + address.route
@@ -76,11 +84,17 @@ class SweepFolder:
         if not (path := self._run_path(point, repeat)).exists():
             return None
         try:
-            if "performance" in (report := read_json_object(path, MAX_REPORT_CHARACTERS)):
-                return report
+            report = read_json_object(path, MAX_REPORT_CHARACTERS)
         except InputError:
-            pass
-        logger.warning("%s is damaged, so that run is repeated", path)
+            report = {}
+        if "performance" not in report:
+            logger.warning("%s is damaged, so that run is repeated", path)
+        elif not at(report, "request_info.num_requests") or at(
+            report, "failures_by_cause.connection"
+        ):
+            logger.info("%s met an outage, so that run is repeated", path)
+        else:
+            return report
         return None
 
     def store(self, point: int, repeat: int, report: Mapping[str, Any]) -> None:

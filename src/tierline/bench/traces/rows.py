@@ -23,6 +23,8 @@ _FORMATS = (
     _Format("azure", "ContextTokens", "GeneratedTokens", None),
     _Format("burstgpt", "Request tokens", "Response tokens", 1),
 )
+_UNITS = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "milliseconds": 1e-3, "us": 1e-6, "ns": 1e-9}
+_TIME = re.compile(f"(?:timestamp|time|datetime|arrivaltime)(|utc|{'|'.join(_UNITS)})")
 
 
 class TraceRow(NamedTuple):
@@ -73,5 +75,7 @@ def trace_row(row: Mapping[str, Any], kind: _Format, place: str) -> TraceRow:
         if _bare(name) not in cells:
             raise InputError(f"{name} is missing")
         lengths.append(token_count(cells[_bare(name)], name, comma))
-    time = Time(cells["timestamp"], comma, kind.time_unit, place) if "timestamp" in cells else None
+    time = None
+    if found := next(filter(None, map(_TIME.fullmatch, cells)), None):
+        time = Time(cells[found[0]], comma, _UNITS.get(found[1], kind.time_unit), place)
     return TraceRow(lengths[0], lengths[1], _ids(cells.get("hashids", [])), time)

@@ -15,7 +15,9 @@ _DATE = re.compile(
     r"(\d{1,2}):(\d\d)(?::(\d\d)([.,]\d+)?)? *([ap]m)? *(z|utc|gmt)? *([-+]\d\d(?::?\d\d)?)?",
     re.ASCII,
 )
-_SPREADSHEET_DAYS = range(30_000, 70_000)  # 1982 to 2091
+_SPREADSHEET_DAYS = range(44_000, 50_000)  # 2020 to 2036
+_COMPACT_DATE = re.compile(r"(20\d\d[01]\d[0-3]\d)(\d{6})")
+_EPOCH_SECONDS = range(1_400_000_000, 2_200_000_000)  # 2014 to 2039
 
 
 class Time(NamedTuple):
@@ -31,13 +33,15 @@ def _month(text: str) -> int:
 
 def _date(text: str, day_first: bool) -> datetime:
     try:
-        found = datetime.fromisoformat(text.upper())
+        found = datetime.fromisoformat(_COMPACT_DATE.sub(r"\1T\2", text.upper()))
     except ValueError:
         if not (match := _DATE.fullmatch(text.lower())):
             raise
         first, mark, second, third, hour, minute, whole, fraction, half, _, zone = match.groups()
         if len(first) == 4 and first.isdigit():
             year, month, day = first, second, third
+        elif mark == "-" and len(third) == 2 and second.isdigit():
+            raise  # the year could be first or last
         elif first.isdigit() and (day_first or mark == "." or not second.isdigit()):
             year, month, day = third, second, first
         else:
@@ -78,16 +82,21 @@ def _from_numbers(times: Sequence[Time]) -> list[float]:
     if abs(largest := max(values, key=abs)) > 1e19:
         raise _unreadable(times[values.index(largest)], "within any clock's range")
     earliest, unit = min(values), times[0].unit
-    if earliest >= 1e9 and (unit is None or earliest >= 1e11):  # since 1970, in some unit
+    if (
+        earliest >= (1e11 if unit else 1e9) or int(earliest) in _EPOCH_SECONDS
+    ):  # since 1970, in some unit
         unit = next(own for own in (1, 1e-3, 1e-6, 1e-9, 1e-12) if earliest * own < 1e11)
     elif unit is None:
-        unit = 86400 if int(earliest) in _SPREADSHEET_DAYS else 1
+        are_days = (
+            int(earliest) in _SPREADSHEET_DAYS and earliest % 1 and max(values) < earliest + 400
+        )
+        unit = 86400 if are_days else 1
     return [round((value - earliest) * unit, 6) for value in values]
 
 
 def seconds_of(times: Sequence[Time]) -> list[float]:
     """From the earliest. Whether days or months come first is judged from the whole column."""
-    if any_number(times[0].value) is not None:
+    if any_number(first := times[0].value) is not None and not _COMPACT_DATE.fullmatch(str(first)):
         return _from_numbers(times)
     readings = [_from_dates(times, day_first) for day_first in (False, True)]
     whole = [reading for reading in readings if isinstance(reading, list)]
