@@ -138,6 +138,15 @@ def test_the_warm_up_sends_none_of_the_workloads_tokens(remote, mock):
     assert len(starts) == 10 and len(set(starts)) == 8 and set(starts[3:5]) == set(starts[8:])
 
 
+@pytest.mark.parametrize(("cached", "state"), [(0, "salted"), (250, "unknown")])
+def test_a_server_that_ignores_salts_is_not_declared_cold(remote, mock, cached, state):
+    usage = {"completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": cached}}
+    mock.answer = lambda body: [text_event("a", "length"), event({"usage": usage})]
+    report = remote(dataset(1), "--cache_state=cold", "--warmup=1").report
+    assert report["benchmark"]["cache_state"] == state
+    assert ("--cache_state" in report["not_applied"]) == bool(cached)
+
+
 def test_keys_reach_the_server_and_no_report(remote, mock, monkeypatch, caplog):
     monkeypatch.setenv("TIERLINE_API_KEY", "sk-secret-1")
     quoted = lambda: f"{mock.requests[-1]['key']} {mock.requests[-1]['path']}"  # noqa: E731

@@ -124,6 +124,11 @@ def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
         not_applied["--time_scale"] = "the requests do not arrive at the trace's times"
     if b.cache_state in ("warm", "primed") and not (b.endpoint or b.config.value(DISK_BYTES)):
         not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
+    if salt and b.warmup and server.ignores_salts(load):
+        salt, not_applied["--cache_state"] = (
+            None,
+            "the server ignores cache_salt; restart it instead",
+        )
     for name, reason in not_applied.items():
         logger.warning("%s is not applied: %s", name, reason)
     logger.info("Workload:\n%s", format_dataset(reports.dataset_details(workload)))

@@ -19,6 +19,7 @@ from tierline.runtime.lexicon import Lexicon
 
 logger = logging.getLogger(__name__)
 
+_PROBE_TOKENS = 300  # over two blocks of any common size
 _USED_SETTINGS = {"model", "revision", "tokenizer", "tokenizer_revision", "skip_tokenizer_init"}
 _USED_SETTINGS |= {"download_dir", "max_seq_len", "seed"}
 
@@ -63,6 +64,7 @@ class EndpointSubject:
         for setting, reason in self.not_applied.items():
             logger.warning("%s is not applied: %s", setting, reason)
         self._server, self._lexicon, self._salt = Server(address, name, timeout), lexicon, salt
+        self._vocabulary = Vocabulary.within(lexicon)
         self._client: EndpointLoad | None = None
 
     def refusal(self, sample: Sample) -> None:
@@ -70,13 +72,27 @@ class EndpointSubject:
 
     def warm_up(self, samples: Sequence[Sample], load: Load, show: Progress) -> None:
         """With tokens that no run has sent or will send."""
-        vocabulary = Vocabulary.within(self._lexicon)
-        prompts = (
-            TracePrompt((), secrets.randbits(64), s.input_tokens, 1, 1, vocabulary) for s in samples
-        )
-        fresh = [Sample(p, s.output_tokens, s.place) for p, s in zip(prompts, samples, strict=True)]
+        fresh = [self._fresh(sample.input_tokens, sample.output_tokens) for sample in samples]
         client = EndpointLoad(self._server, self._lexicon, load, Results(), None)
         client.run(conversations_of(fresh), show)
+
+    def ignores_salts(self, load: Load) -> bool:
+        """Whether it says that it found a prompt which it has had only under another salt."""
+        probe, results = (
+            self._fresh(min(_PROBE_TOKENS, (self.context or 1 << 30) // 4), 1),
+            Results(),
+        )
+        for _ in range(2):
+            plain = Load(load.params, streaming=load.streaming)
+            client = EndpointLoad(
+                self._server, self._lexicon, plain, results, secrets.token_hex(16)
+            )
+            client.run(conversations_of([probe]), lambda done: None)
+        return any(2 * m.cached_tokens > m.input_tokens for m in results.measurements)
+
+    def _fresh(self, input_tokens: int, output_tokens: int) -> Sample:
+        prompt = TracePrompt((), secrets.randbits(64), input_tokens, 1, 1, self._vocabulary)
+        return Sample(prompt, output_tokens, "a warm-up")
 
     def measure(
         self, conversations: Sequence[Conversation], load: Load, results: Results, show: Progress

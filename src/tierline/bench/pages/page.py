@@ -36,9 +36,7 @@ def plain(text: str) -> str:
 
 def axis(title: str, **options: Any) -> dict[str, Any]:
     style = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True}
-    if options.get("type") == "log":
-        options["minorloglabels"] = "complete"
-    elif options.get("rangemode"):  # an interval may reach below 0, where no figure can be
+    if options.get("rangemode"):  # an interval may reach below 0, where no figure can be
         options["autorangeoptions"] = {"minallowed": 0}
     return {"title": {"text": plain(title), "standoff": 8}, **style, **options}
 
@@ -56,9 +54,18 @@ class Chart:
     y: Mapping[str, Any]
     wide: bool = False
 
+    def _log_ticks(self) -> dict[str, Any]:
+        """Plotly's own are bare digits, or whole numbers that overlap."""
+        if self.x.get("type") != "log":
+            return {}
+        values = [value for trace in self.traces for value in trace["x"] if value] or [1]
+        spread = max(values) / min(values)
+        step = {} if spread < 10 else {"dtick": "D2" if spread < 1000 else 1}
+        return {"minorloglabels": "complete", **step}
+
     def plot(self) -> str:
         layout = {
-            "xaxis": self.x,
+            "xaxis": {**self.x, **self._log_ticks()},
             "yaxis": self.y,
             "colorway": COLOURS,
             "font": {"family": "system-ui, sans-serif", "color": "#1c2330"},

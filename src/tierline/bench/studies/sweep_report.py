@@ -56,7 +56,9 @@ def sweep_notes(summary: Values) -> list[str]:
         if point["failed_requests"]:
             lines.append(f"Point {index}: {point['failed_requests']} requests failed")
         if report := point["first_report"]:
-            if state == "warm" and report["benchmark"]["cache_state"] == "cold":
+            if (found := report["benchmark"]["cache_state"]) == "unknown":
+                lines.append(f"Point {index} did not start {state}, but as the server was")
+            elif (state, found) == ("warm", "cold"):
                 lines.append(f"Point {index} started cold, since the pass left nothing on disk")
             lines += skipped_notes(report["dataset"])
             lines += (f"Not applied: {name} ({why})" for name, why in report["not_applied"].items())
