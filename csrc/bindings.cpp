@@ -143,7 +143,7 @@ nb::list run_step(Executor& executor, Array<const int32_t> tokens, Bytes spans,
                   records<Draw>(draws),
                   records<Adjustment>(adjustments),
                   view(logits),
- records<uint8_t>(masks)};
+                  records<uint8_t>(masks)};
   std::vector<Outcome> outcomes;
   {
     const nb::gil_scoped_release released;
@@ -201,8 +201,8 @@ void bind_executor(nb::module_& module) {
           },
           "target"_a, "program"_a, "cache"_a, "limits"_a, "transport"_a.none(),
           nb::keep_alive<1, 6>())
-      .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a, "masks"_a,
-           "logits"_a.noconvert() = nb::none())
+      .def("run", run_step, "tokens"_a, "spans"_a, "blocks"_a, "draws"_a, "adjustments"_a,
+           "masks"_a, "logits"_a.noconvert() = nb::none())
       .def("take_profile", take_profile)
       .def("cancel", &Executor::cancel);
 }

@@ -175,7 +175,8 @@ void check_step(const Step& step, const KvCache& cache, int vocab_size) {
     require(draw.top_k >= 0 && draw.temperature >= 0 && std::isfinite(draw.temperature) &&
                 draw.top_p >= 0 && draw.top_p <= 1 && draw.min_p >= 0 && draw.min_p <= 1,
             "a sampling parameter is out of range");
-    require(draw.mask < std::ssize(step.masks) / mask_bytes(vocab_size), "a draw's mask is missing");
+    require(draw.mask < std::ssize(step.masks) / mask_bytes(vocab_size),
+            "a draw's mask is missing");
     previous_row = draw.row;
     adjustments += draw.adjustment_count;
   }

@@ -45,11 +45,12 @@ Sampler::Sampler(const Kernels& kernels, int vocab_size)
 }
 
 void Sampler::draw(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
-const uint8_t* mask, int position, Outcome& outcome) {
+                   const uint8_t* mask, int position, Outcome& outcome) {
   const int likeliest = kernels_.find_maximum(logits, vocab_size_);
   if (likeliest < 0) return;
-  outcome.token = draw.known_token >= 0 ? draw.known_token
-                                        : choose(logits, likeliest, draw, adjustments, mask, position);
+  outcome.token = draw.known_token >= 0
+                      ? draw.known_token
+                      : choose(logits, likeliest, draw, adjustments, mask, position);
   if (outcome.token >= 0 && draw.logprobs >= 0) {
     score(logits, logits[likeliest], draw.logprobs, outcome);
   }

@@ -15,7 +15,8 @@ class Sampler {
   Sampler(const Kernels& kernels, int vocab_size);
 
   // Log-probabilities are those of the model, before adjustments and temperature.
-  // `outcome.scores` must already have room for them, since workers may not throw. `mask` may be null.
+  // `outcome.scores` must already have room for them, since workers may not throw. `mask` may be
+  // null.
   void draw(const float* logits, const Draw& draw, std::span<const Adjustment> adjustments,
             const uint8_t* mask, int position, Outcome& outcome);
 
