@@ -51,5 +51,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev.stamp: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]' --config-settings=cmake.define.TIERLINE_WERROR=ON
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' --config-settings=cmake.define.TIERLINE_WERROR=ON
 	touch $@ .venv/base.stamp

@@ -18,7 +18,7 @@ def test_a_wheel_built_from_the_sdist_runs_the_main_job(tmp_path):
 
     run("nice", sys.executable, "-m", "build", "--outdir", tmp_path, Path(__file__).parents[1])
     run(sys.executable, "-m", "venv", "clean")
-    run("clean/bin/pip", "install", *tmp_path.glob("*.whl"))
+    run("clean/bin/pip", "install", "--no-compile", *tmp_path.glob("*.whl"))
     installed = {line.partition("==")[0] for line in run("clean/bin/pip", "freeze").splitlines()}
     assert not installed & {"torch", "transformers", "mpi4py"}
     command = "bench", "--model", SMOLLM, "throughput", "--num_requests=2", "--warmup=0"

@@ -155,3 +155,9 @@ def test_costs_are_fitted_and_never_negative():
         [5e-3, 1e-3, 2e-7]
     )
     assert _fit([(1, 10), (1, 100)], [2, 1]) == pytest.approx([1.2, 0])
+
+
+@given(st.lists(st.floats(1e-5, 100), min_size=1, max_size=5))
+def test_any_timings_can_be_fitted(seconds):
+    costs = _fit([(1, n, n * n / 2) for n in (7, 29, 116, 232, 464)[: len(seconds)]], seconds)
+    assert min(costs) >= 0 < max(costs)

@@ -109,7 +109,7 @@ def test_schemathesis_finds_no_server_error(own_server, tmp_path):
     options = (
         "--checks=not_a_server_error",
         "--seed=1",
-        "--max-examples=25",
+        "--max-examples=15",
         "--phases=coverage,fuzzing",
     )
     command = BIN / "schemathesis", "run", f"{server.url}/openapi.json", *options

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import signal
 import socket
 import ssl
 import subprocess
@@ -147,7 +146,7 @@ def test_sigterm_drains_and_flushes_the_disk_tier(own_server):
     server = own_server(disk, "--shutdown-timeout=0.2")
     assert server.complete(prompt_of(999)).usage.prompt_tokens_details.cached_tokens == 992
     stream = endless_stream(server)
-    server.job.process.send_signal(signal.SIGINT)
+    server.job.process.terminate()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(stream)
     assert server.job.wait() == 0 and "Traceback" not in server.job.output

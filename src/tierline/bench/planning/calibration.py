@@ -56,11 +56,11 @@ class Rates:
 def _fit(terms: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
     """Least squares of the relative errors. A term that comes out negative is left out."""
     rows = np.array(terms) / np.array(seconds)[:, None]
-    while True:
-        costs = np.linalg.lstsq(rows, np.ones(len(rows)), rcond=None)[0]
-        if costs.min() > -1e-18:
-            return [max(0.0, float(cost)) for cost in costs]
-        rows[:, costs.argmin()] = 0
+    kept, costs = list(range(rows.shape[1])), np.zeros(rows.shape[1])
+    while (fitted := np.linalg.lstsq(rows[:, kept], np.ones(len(rows)), rcond=None)[0]).min() < 0:
+        del kept[fitted.argmin()]
+    costs[kept] = fitted
+    return list(map(float, costs))
 
 
 class _Prober:
