@@ -4,6 +4,9 @@ BIN := .venv/bin
 CPP := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out csrc/tests/% benchmarks/%,$(CPP))
 
+# Tests start hundreds of processes, each of which would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: bench race bench-gpu test test-gpu test-large lint format docs clean
 
 bench: .venv/base.stamp

@@ -25,12 +25,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, jobs of several ranks run one at a time, as do servers, pages and builds."""
+    """Under xdist, jobs of several ranks run one at a time, and so do servers and builds."""
     for item in items:
         if item.path.parent.name == "cluster" or item.path.name == "test_ranks.py":
             item.add_marker(pytest.mark.xdist_group("ranks"))
-        elif item.path.name == "test_pages.py":
-            item.add_marker(pytest.mark.xdist_group("browser"))
         elif item.path.parent.name == "server":
             item.add_marker(pytest.mark.xdist_group("server"))
         elif item.path.name in ("test_cpp.py", "test_compile.py", "test_install.py"):
