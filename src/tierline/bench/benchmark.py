@@ -1,5 +1,6 @@
 """One benchmark from start to end: check, load, warm up, measure, report."""
 
+import gc
 import logging
 import os
 import random
@@ -76,6 +77,7 @@ def run_benchmark(benchmark: Benchmark) -> None:
 
 def report_of(benchmark: Benchmark) -> dict[str, Any]:
     """Runs it without a word of output. Requests may have failed."""
+    gc.collect()  # frees any earlier engine, since this one sizes its cache by the free memory
     with _started(benchmark) as run:
         _finish(run, lambda: None)
         return reports.build_report(run)

@@ -7,10 +7,9 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 
 from tierline.bench.load import Failure, Load, Results, Schedule
-from tierline.bench.metrics import Measurement
+from tierline.bench.metrics import Measurement, gaps_between
 from tierline.bench.sample import Conversation
 from tierline.errors import EngineError
 from tierline.outputs import RequestOutput
@@ -122,5 +121,5 @@ class EngineLoad:
             first_token=request.chunks[0] if streaming else None,
             end=request.chunks[-1],
             lag=request.sent - start,
-            gaps=array("q", (later - earlier for earlier, later in pairwise(chunks))),
+            gaps=gaps_between(chunks),
         )

@@ -1,8 +1,10 @@
 """trtllm-bench's formulas. Times are in nanoseconds, and what was not measured is None."""
 
 import hashlib
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -59,6 +61,10 @@ class Measurement:
     @property
     def generation_rate(self) -> float | None:
         return ratio(1, self.time_per_output_token)
+
+
+def gaps_between(times: Iterable[int]) -> "array[int]":
+    return array("q", (later - earlier for earlier, later in pairwise(times)))
 
 
 def summarise(values: Iterable[float | None], scale: float = 1) -> dict[str, float | None]:

@@ -76,6 +76,11 @@ class TracePrompt:
     scale: float
     vocabulary: Vocabulary
 
+    @classmethod
+    def unshared(cls, number: int, length: int, vocabulary: Vocabulary) -> "TracePrompt":
+        """Only a prompt with the same number has its tokens."""
+        return cls((), number, length, 1, 1, vocabulary)
+
     def __len__(self) -> int:
         return scaled(self.recorded_length, self.scale)
 

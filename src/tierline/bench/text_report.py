@@ -224,10 +224,15 @@ def _profile(profile: Values, several: bool) -> list[str]:
     return section(f"PROFILE OF RANK {profile['rank']}" if several else "PROFILE", lines)
 
 
-def skipped_notes(dataset: Values) -> list[str]:
-    first = {row["cause"]: row["place"] for row in reversed(dataset["skipped_rows"])}
-    counts = Counter(row["cause"] for row in dataset["skipped_rows"])
-    return [f"Skipped: {n} of the rows, such as {first[why]}: {why}" for why, n in counts.items()]
+def omissions(report: Values) -> list[str]:
+    """The settings and the rows that a run or a plan did not use."""
+    skipped = report["dataset"]["skipped_rows"]
+    first = {row["cause"]: row["place"] for row in reversed(skipped)}
+    counts = Counter(row["cause"] for row in skipped)
+    return [
+        *(f"Not applied: {name} ({reason})" for name, reason in report["not_applied"].items()),
+        *(f"Skipped: {n} of the rows, such as {first[why]}: {why}" for why, n in counts.items()),
+    ]
 
 
 def notes(report: Values) -> list[str]:
@@ -236,8 +241,7 @@ def notes(report: Values) -> list[str]:
         f" (trtllm-bench: {json.dumps(pair['trtllm_bench'])})".replace('"', "")
         for name, pair in report.get("differing_defaults", {}).items()
     ]
-    lines += [f"Not applied: {name} ({reason})" for name, reason in report["not_applied"].items()]
-    lines += skipped_notes(report["dataset"])
+    lines += omissions(report)
     if count := report.get("endpoint", {}).get("requests_without_usage"):
         lines.append(f"Counted with the tokenizer, for lack of usage: {count} of the replies")
     if count := report.get("endpoint", {}).get("short_outputs"):

@@ -46,7 +46,7 @@ def _split(text: str) -> list[str]:
 def _choice(context: click.Context, name: str, text: str) -> _Choice:
     if name in _LOAD_FLAGS:
         flag = next(own for own in context.command.params if own.name == name)
-        label = (own := Address.of(text, None)).base + own.route if name == "endpoint" else text
+        label = Address.of(text, None).label if name == "endpoint" else text
         return _Choice(name, label, [], {name: flag.type_cast_value(context, text)})
     if f"--{name}" not in SETTING_FLAGS and any(own.name == name for own in context.command.params):
         raise InputError(

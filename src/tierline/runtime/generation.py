@@ -76,14 +76,13 @@ class Generation:
             return self._output(None)
 
     def __iter__(self) -> Iterator[RequestOutput]:
-        output, seen = None, 0
+        cursor = Cursor(self)
         try:
-            while output is None or not output.finished:
+            while not cursor.at_end:
                 with self._changed:
-                    while self._version == seen:
-                        self._changed.wait()
-                    output, seen = self._output(output), self._version
-                yield output
+                    output = self._changed.wait_for(cursor.advance)
+                if output:
+                    yield output
         finally:
             self.abort()
 
@@ -94,17 +93,16 @@ class Generation:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(changed.set)
 
-        output, seen = None, 0
+        cursor = Cursor(self)
         with self._changed:
             self._wakers.append(wake)
         try:
-            while output is None or not output.finished:
-                while self._version == seen:
+            while not cursor.at_end:
+                if output := cursor.advance():
+                    yield output
+                else:
                     await changed.wait()
                     changed.clear()
-                with self._changed:
-                    output, seen = self._output(output), self._version
-                yield output
         finally:
             with self._changed:
                 self._wakers.remove(wake)
@@ -159,12 +157,16 @@ class Generation:
 
 
 class Cursor:
-    """Reads a generation without waiting, for a caller that `on_progress` wakes."""
+    """Reads a generation without waiting. Each reader has its own."""
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.latest: RequestOutput | None = None
+        self._latest: RequestOutput | None = None
         self._seen = 0
+
+    @property
+    def at_end(self) -> bool:
+        return self._latest is not None and self._latest.finished
 
     def advance(self) -> RequestOutput | None:
         """None if there is nothing new."""
@@ -172,8 +174,8 @@ class Cursor:
         if generation._version == self._seen:
             return None
         with generation._changed:
-            self.latest, self._seen = generation._output(self.latest), generation._version
-        return self.latest
+            self._latest, self._seen = generation._output(self._latest), generation._version
+        return self._latest
 
 
 def jobs_of(generations: Sequence[Generation]) -> list[Job]:

@@ -47,9 +47,9 @@ class Gate:
                 places.hold(1)
             await self._app(scope, receive, sending)
         except Exception as error:
-            response = ApiError.of(error).response()
+            # The application raises again what it has already logged and answered.
             if not status:
-                await response(scope, receive, sending)
+                await ApiError.of(error).response()(scope, receive, sending)
         finally:
             places.hold(0)
             self._log(scope, status, arrived)

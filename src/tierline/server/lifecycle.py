@@ -103,7 +103,7 @@ class _Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """`serve` has done so, for longer than this lasts."""
+        """`_run` has done so, for longer than this lasts."""
         yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

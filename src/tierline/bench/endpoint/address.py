@@ -52,6 +52,11 @@ class Address:
     def route(self) -> str:
         return _CHAT if self.chat else _COMPLETIONS
 
+    @property
+    def label(self) -> str:
+        """Where the requests go, without any secret."""
+        return self.base + self.route
+
     def url(self, route: str) -> str:
         return self.base + route + (f"?{self.query}" if self.query else "")
 

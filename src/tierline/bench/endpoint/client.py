@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import time
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import aiohttp
@@ -16,7 +14,7 @@ from tierline.bench.endpoint.address import Address
 from tierline.bench.endpoint.event_loop import run_interruptibly
 from tierline.bench.endpoint.reply import Reply, ReplyError, error_text
 from tierline.bench.load import Failure, Load, Results, Schedule
-from tierline.bench.metrics import Measurement
+from tierline.bench.metrics import Measurement, gaps_between
 from tierline.bench.sample import Conversation, Sample, Turn
 from tierline.errors import InputError
 from tierline.runtime.lexicon import Lexicon
@@ -220,7 +218,7 @@ class EndpointLoad:
                 first_token=first if self._load.streaming else None,
                 end=reply.end,
                 lag=sent - start,
-                gaps=array("q", (later - earlier for earlier, later in pairwise(reply.chunks))),
+                gaps=gaps_between(reply.chunks),
                 counted_tokens=counted,
                 text=text,
                 came_whole=self._load.streaming and reply.came_whole,

@@ -91,7 +91,7 @@ class EndpointSubject:
         return any(2 * m.cached_tokens > m.input_tokens for m in results.measurements)
 
     def _fresh(self, input_tokens: int, output_tokens: int) -> Sample:
-        prompt = TracePrompt((), secrets.randbits(64), input_tokens, 1, 1, self._vocabulary)
+        prompt = TracePrompt.unshared(secrets.randbits(64), input_tokens, self._vocabulary)
         return Sample(prompt, output_tokens, "a warm-up")
 
     def measure(
@@ -115,7 +115,7 @@ class EndpointSubject:
             "engine": {"backend": "endpoint", **dict.fromkeys(unknown)},
             "world_info": dict.fromkeys((*world, "scheduling_policy", "kv_cache_percentage")),
             "endpoint": {
-                "url": address.base + address.route,
+                "url": address.label,
                 "served_model_name": address.redact(self._server.model),
                 "cached_tokens": cached,
                 "requests_without_usage": client.counted_here if client else 0,

@@ -68,7 +68,7 @@ class _Prober:
         self._runtime, self._vocabulary = runtime, Vocabulary.within(runtime.model)
 
     def run(self, name: int, length: int, outputs: int = 1, reuse: Reuse = SHARED) -> Measurement:
-        sample = Sample(TracePrompt((), name, length, 1, 1, self._vocabulary), outputs, "a probe")
+        sample = Sample(TracePrompt.unshared(name, length, self._vocabulary), outputs, "a probe")
         EngineLoad(self._runtime, _LOAD, results := Results(), reuse).run(
             conversations_of([sample])
         )

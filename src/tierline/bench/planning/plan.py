@@ -1,6 +1,5 @@
 """`plan-cache`: how large the tiers have to be for a workload."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -167,7 +166,6 @@ class _Planner:
         benchmark = replace(self._plan.benchmark, config=self._sizing.config_for(tiers), **how)
         with only_warnings(logger):
             report = report_of(benchmark)
-        gc.collect()
         if failures := report["failed_requests"]:
             raise EngineError(f"{failures[0]['place']} failed to run: {failures[0]['error']}")
         row["measured_hit_rate"] = report["request_info"]["cache_hit_rate"]

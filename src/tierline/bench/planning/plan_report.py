@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from tierline.bench.metrics import ratio
 from tierline.bench.planning.tiers import TierBlocks
 from tierline.bench.text_layout import Values, brief, labelled, section, table
-from tierline.bench.text_report import skipped_notes
+from tierline.bench.text_report import omissions
 from tierline.config.sizes import format_size
 
 _COLUMNS = {
@@ -87,8 +87,7 @@ def plan_notes(report: Values) -> list[str]:
     lines = [
         "Trace hits: the share of all rows' blocks that a plain LRU cache finds",
         "Predicted: the engine's share of prompt tokens, on the rows that fit, one at a time",
-        *skipped_notes(report["dataset"]),
-        *(f"Not applied: {name} ({reason})" for name, reason in report["not_applied"].items()),
+        *omissions(report),
     ]
     if not report["dataset"]["num_requests"]:
         lines.append("No row fits the model, so only the trace hits say anything")

@@ -1,6 +1,5 @@
 """Runs a benchmark at several points, several times each."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +70,6 @@ class _Progress:
             else:
                 self._folder.store(index, repeat, report)
                 self.reports[index, repeat] = report
-            gc.collect()  # the next run sizes its cache by the memory that is free
 
     def summary(self) -> dict[str, Any]:
         sweep, points = self._sweep, []

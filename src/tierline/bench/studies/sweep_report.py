@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tierline.bench.studies.figures import FIGURES
 from tierline.bench.text_layout import Values, brief, one_line, section, table
-from tierline.bench.text_report import skipped_notes
+from tierline.bench.text_report import omissions
 
 _IN_TEXT = "output_tok_s", "goodput_req_s", "latency_avg_ms", "ttft_avg_ms", "tpot_avg_ms"
 _STATES = {
@@ -60,8 +60,7 @@ def sweep_notes(summary: Values) -> list[str]:
                 lines.append(f"Point {index} did not start {state}, but as the server was")
             elif (state, found) == ("warm", "cold"):
                 lines.append(f"Point {index} started cold, since the pass left nothing on disk")
-            lines += skipped_notes(report["dataset"])
-            lines += (f"Not applied: {name} ({why})" for name, why in report["not_applied"].items())
+            lines += omissions(report)
     return [*dict.fromkeys(lines), *["PARTIAL: some runs are missing"] * summary["partial"]]
 
 

@@ -57,8 +57,7 @@ def _definition(benchmark: Benchmark, content_of: Callable[[Path], str]) -> dict
         )
         given["the model's files"] = content_of(folder / "config.json"), weights
     if benchmark.endpoint:
-        address = Address.of(benchmark.endpoint, None)
-        given["--endpoint"] = address.base + address.route
+        given["--endpoint"] = Address.of(benchmark.endpoint, None).label
     return {name: json.dumps(value, sort_keys=True) for name, value in given.items()}
 
 
