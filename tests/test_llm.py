@@ -209,7 +209,7 @@ def test_a_request_with_no_token_left_fails_alone(make_llm):
 
 
 def test_shutdown_and_collection_end_the_engine(tiny):
-    threads = threading.active_count()
+    others = set(threading.enumerate())
     with LLM(tiny, load_format="dummy", max_batch_size=1) as llm:
         generations = [llm.generate_async("a", LONG) for _ in range(50)]
     assert generations[-1].result(timeout=0).outputs[0].finish_reason == "abort"
@@ -220,11 +220,11 @@ def test_shutdown_and_collection_end_the_engine(tiny):
     gc.collect()
     assert generation.result().outputs[0].finish_reason == "length"
     del generation
-    for thread in threading.enumerate():
+    for thread in set(threading.enumerate()) - others:
         while thread.name == "tierline-engine" and thread.is_alive():
             gc.collect()
             thread.join(0.01)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= others
 
 
 def test_a_script_may_exit_mid_request_and_needs_no_heavy_package(tiny):

@@ -5,6 +5,7 @@ import json
 import socket
 import ssl
 import subprocess
+import time
 from pathlib import Path
 
 import openai
@@ -164,17 +165,43 @@ def test_launched_ranks_answer_as_one_does_and_drain(server, own_server):
     assert spread.job.wait() == 0 and spread.job.leaves_no_orphans()
 
 
+def test_own_ranks_drain_when_every_process_is_signalled_as_systemd_does(own_server):
+    disk = "--set=kv_cache_config={disk_cache_path: kv, disk_cache_size: 1GiB}"
+    server = own_server("--tp=2", disk, "--max-num-seqs=1", "--shutdown-timeout=600")
+    ahead = endless_stream(server)
+    queued = server.open("/v1/completions", {"prompt": prompt_of(999), "ignore_eos": True})
+    assert eventually(lambda: server.metric("vllm:num_requests_waiting") == 1)
+    for process in server.job.family():
+        process.terminate()
+    time.sleep(5)  # until the server has heard of the ranks' signals too
+    ahead.close()
+    assert json.load(queued.getresponse())["usage"]["completion_tokens"] == 16
+    assert server.job.wait() == 0 and server.job.leaves_no_orphans()
+
+    server = own_server("--tp=2", disk)
+    assert server.complete(prompt_of(999)).usage.prompt_tokens_details.cached_tokens == 992
+    server.job.rank(1).terminate()
+    assert server.job.wait() == 0 and server.job.leaves_no_orphans()
+
+
 @pytest.mark.parametrize("launcher", [(), LAUNCH], ids=["own ranks", "launched"])
 def test_a_stalled_rank_fails_health_and_a_dead_one_ends_the_server(own_server, launcher):
     server = own_server("--tensor-parallel-size=2", "--stall-timeout=0.5", launcher=launcher)
+    leaving = endless_stream(server)
+    server.job.rank(1).suspend()
+    assert eventually(lambda: server.ask("/health").status == 503)
+    # While the engine stands still, the steps that follow a disconnect can be counted exactly.
+    leaving.close()
+    assert server.metric("vllm:kv_cache_usage_perc") > 0
+    steps = server.metric("vllm:iteration_tokens_total_count")
+    server.job.rank(1).resume()
+    assert server.has_running(0) and server.metric("vllm:kv_cache_usage_perc") == 0
+    assert server.metric("vllm:iteration_tokens_total_count") <= steps + 2
+    assert server.ask("/health").status == 200
+
     stream, whole = endless_stream(server), server.open("/v1/completions", ENDLESS)
     assert server.has_running(2)
-    rank = server.job.rank(1)
-    rank.suspend()
-    assert eventually(lambda: server.ask("/health").status == 503)
-    rank.resume()
-    assert eventually(lambda: server.ask("/health").status == 200)
-    rank.kill()
+    server.job.rank(1).kill()
     with pytest.raises(openai.APIError, match="rank"):
         list(stream)
     assert whole.getresponse().status == 503

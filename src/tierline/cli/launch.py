@@ -15,7 +15,7 @@ from tierline.cluster.supervisor import START_SECONDS, supervise
 from tierline.errors import InputError
 from tierline.logs import show_logs
 
-_FILE = click.Path(path_type=Path, readable=False)
+_FILE = click.Path(path_type=Path, readable=False)  # importing cli.options would slow each rank
 _LWS_ONLY = ("ranks_per_node", "port", "token_file", "done_file", "exit_when_done")
 
 

@@ -100,6 +100,7 @@ class _Server(uvicorn.Server):
         self._service, self._echoes = service, EchoFilter()
         self._deadline: float | None = None
         self._trouble: str | None = None
+        service.runtime.ranks.when_told_to_stop(self._drain)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -108,9 +109,14 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the wait."""
-        if self._echoes.is_new(sig):
-            seconds = 0 if self._deadline else self._service.options.shutdown_timeout
-            self._deadline = time.monotonic() + seconds
+        if not self._echoes.is_new(sig):
+            return
+        if self._deadline:
+            self._deadline = time.monotonic()
+        self._drain()
+
+    def _drain(self) -> None:
+        self._deadline = self._deadline or time.monotonic() + self._service.options.shutdown_timeout
 
     async def on_tick(self, counter: int) -> bool:
         service = self._service

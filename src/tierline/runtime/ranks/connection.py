@@ -38,6 +38,7 @@ class Connection:
     def __init__(self, ranks: int) -> None:
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda cause: None
+        self.on_stop: Callable[[], None] | None = None  # without one, a signal is a failure
         self.on_arrived: Callable[[Arrived], None] = lambda arrived: None
         self.statuses = [Status() for _ in range(ranks)]
         self._answers: list[queue.SimpleQueue[Reply | None]] = []
@@ -120,7 +121,9 @@ class Connection:
                     next_check = time.monotonic() + _CHECK_SECONDS
                     self._job.check()
                     # One check later, in case this process had the signal too and is closing.
-                    if stop:
+                    if stop and self.on_stop:
+                        self.on_stop()
+                    elif stop:
                         raise EngineError(f"a rank was told to stop by signal {stop}")
                     stop = next((n for n in self._job.signals() if n in STOPPING), None)
         except Exception as error:

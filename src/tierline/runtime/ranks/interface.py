@@ -22,6 +22,9 @@ class Ranks(Backend, Protocol):
 
     def begin(self, order: Begin, on_failure: Callable[[str], None]) -> None: ...
 
+    def when_told_to_stop(self, stop: Callable[[], None]) -> None:
+        """A signal to ranks that this process started then calls `stop`, and they work on."""
+
     def on_disk(self, key: bytes) -> bool: ...
 
     def move(self, transfers: Sequence[Transfer], loaded: Callable[[int, int], None]) -> None:

@@ -40,6 +40,9 @@ class LocalRank:
     def cancel(self) -> None:
         self.rank.backend.cancel()
 
+    def when_told_to_stop(self, stop: Callable[[], None]) -> None:
+        """Its signals are this process's own."""
+
     def on_disk(self, key: bytes) -> bool:
         return self.rank.disk is not None and self.rank.disk.has(key)
 

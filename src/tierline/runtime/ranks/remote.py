@@ -81,6 +81,9 @@ class RemoteRanks:
     def cancel(self) -> None:
         self._connection.interrupt()
 
+    def when_told_to_stop(self, stop: Callable[[], None]) -> None:
+        self._connection.on_stop = stop
+
     def on_disk(self, key: bytes) -> bool:
         """Judges by rank 0, which is on this host. The load tells whether all have their part."""
         path = self._folder.path_of(name_of(self._namespace, key))
