@@ -63,6 +63,8 @@ def test_intervals_match_the_tables():
         ([100, 102, 98], [0, 0, 0], "worse"),
         ([100, 120, 80], [90, 70, 110], "within noise"),
         ([100, 100.2, 99.8], [96], "worse"),
+        ([100, 102], [50], "worse"),
+        ([100, 110], [92], "within noise"),
     ],
 )
 def test_only_a_change_beyond_the_noise_fails_a_job(compare, report, before, after, verdict):
@@ -75,7 +77,7 @@ def test_only_a_change_beyond_the_noise_fails_a_job(compare, report, before, aft
     )
     assert point["figures"]["latency_p99_ms"]["verdict"] == "too few requests"
     assert (point["outputs"], point["warnings"]) == ("identical", [])
-    assert ("assumed" in done.out) == (len(before) == 1)
+    assert ("assumed" in done.out) == (len(before + after) < 4)
     for flags in (
         [],
         ["--fail_on_regression", "--noise=100"],
@@ -99,6 +101,19 @@ def test_other_outputs_workloads_and_failures_are_named(compare, report, bench):
     assert "failed requests" in done.points[0]["regressions"]
 
 
+def test_unlike_servers_and_unlike_repeats_are_named(compare, report, bench):
+    def served(name, length):
+        info = report["request_info"] | {"avg_output_length": length}
+        return saved(name, report, 1, endpoint={"served_model_name": name}, request_info=info)
+
+    out = compare(served("small", 64), served("large", 4)).out
+    assert "models differ" in out and "the mean output length is 64 in A and 4 in B" in out
+    other = bench("--num_requests=4", "--streaming", "--concurrency=1", "--max_batch_size=1").report
+    saved("a", report, 1, 1)
+    saved("a/1.json", other, 1)
+    assert "differ in ['benchmark.concurrency', 'max_batch_size']" in compare("a", "small").out
+
+
 def test_it_reads_trtllm_bench(compare, report):
     done = compare(saved("a", TRTLLM, 100), saved("b", report, 200))
     [point] = done.points
@@ -108,21 +123,18 @@ def test_it_reads_trtllm_bench(compare, report):
 
 
 def test_sweeps_are_compared_point_by_point(compare, tierline, tiny):
-    for name, values in ("a", "1,2"), ("b", "2,3"):
-        flags = (
-            f"--vary=concurrency={values}",
-            "--repeats=2",
-            "--num_requests=1",
-            "--output_dir",
-            name,
-        )
+    disk = "--set=kv_cache_config={disk_cache_path: kv, disk_cache_size: 8MiB}"
+    for name, values, order in ("a", "1,2", 1), ("b", "2,3", -1):
+        grid = [f"--vary=concurrency={values}", "--vary=num_requests=1"][::order]
+        flags = *grid, disk, "--repeats=2", "--output_dir", name
         tierline("bench", "-m", tiny, "sweep", "--load_format=dummy", *flags)
     done = compare("a", "b/sweep.json")
     assert [point["runs"] for point in done.points] == [[2, 2]]
     assert "only B has concurrency=3" in done.out
     assert "missing results" in compare("a", "b", "--fail_on_regression", "--noise=1e6").err
     assert "too few requests" in compare("a", "b", "--figure=latency_p99_ms").err
-    assert "concurrency is 1 in A and 2 in B" in compare("a/point-0", "a/point-1").out
+    out = compare("a/point-0", "a/point-1").out
+    assert "concurrency is 1 in A and 2 in B" in out and "taken as repeats" not in out
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,15 @@ def test_goodput_counts_the_requests_within_every_limit(remote, mock):
     )
 
 
+def test_a_server_that_collapses_gains_no_goodput(remote, mock):
+    mock.answer = lambda body: stream(1) if body["max_tokens"] == 1 else (503, "down")
+    load = "--request_rate=20", "--burstiness=inf", "--slo=ttft=60s"
+    report = remote(dataset(1, 1, *[2] * 9), *load).report
+    assert report["performance"]["total_latency_ms"] >= 500
+    assert report["goodput"]["request_goodput_req_s"] <= 4
+    assert report["performance"]["request_throughput_req_s"] <= 4
+
+
 def test_the_warm_up_sends_none_of_the_workloads_tokens(remote, mock):
     for _ in range(2):
         remote("--num_requests=2", "--warmup=3")
@@ -142,7 +151,7 @@ def test_the_warm_up_sends_none_of_the_workloads_tokens(remote, mock):
 def test_a_server_that_ignores_salts_is_not_declared_cold(remote, mock, cached, state):
     usage = {"completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": cached}}
     mock.answer = lambda body: [text_event("a", "length"), event({"usage": usage})]
-    report = remote(dataset(1), "--cache_state=cold", "--warmup=1").report
+    report = remote(dataset(1), "--cache_state=cold").report
     assert report["benchmark"]["cache_state"] == state
     assert ("--cache_state" in report["not_applied"]) == bool(cached)
 

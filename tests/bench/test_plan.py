@@ -142,11 +142,29 @@ def test_turns_are_predicted_too(plan, bench):
 
 def test_a_workload_without_sharing_needs_no_lower_tier(plan):
     for rows in [trace_row(100)] * 3, [trace_row(5000)]:
-        report = plan(write_rows(rows), "--report_html=page.html").report
+        report = (done := plan(write_rows(rows), "--report_html=page.html")).report
+        assert "only in a key hash_ids" in done.out
         assert (report["enough"]["host_bytes"], report["enough"]["disk_bytes"]) == (0, 0)
         assert {point["hit_blocks"] for point in report["hit_curve"]} == {0}
     assert "counts of blocks" in plan("rows.jsonl", "--blocks=1,000").err
     assert "is off" in plan("rows.jsonl", "--set=enable_prefix_caching=false").err
+
+
+def test_a_scale_that_costs_sharing_is_named(plan, caplog):
+    rows = write_rows([trace_row(600, 2, [1, 2])] * 2)
+    assert plan(rows, "--length_scale=0.0625").report["best_hit_rate"] > 0.4
+    assert "short prefixes will miss" not in caplog.text
+    assert plan(rows, "--length_scale=0.03125").report["best_hit_rate"] == 0
+    assert "stands for 16 tokens, but only whole blocks of 32" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--backend=pytorch"], ["--set=kv_cache_dtype=int8"], ["--dtype=float32"]]
+)
+def test_a_block_is_as_large_as_the_backend_makes_it(plan, bench, flags):
+    rows = write_rows([trace_row(5)])
+    ran = bench("--dataset", rows, *flags).report["kv_cache"]["block_bytes"]
+    assert plan(rows, *flags).report["block_bytes"] == ran
 
 
 def test_costs_are_fitted_and_never_negative():

@@ -54,12 +54,24 @@ def test_lists_become_turns(prepare):
     assert rows == [{"task_id": 0, "turns": ["Say a", "b"], "output_tokens": 7}]
 
 
+def test_rows_without_the_key_or_with_a_long_later_turn_are_counted(prepare, caplog):
+    rows = [{"question": "a"}, {"question": ["a", "b" * 9], "answer": "x"}, ROWS[3]]
+    assert len(prepare(write_rows(rows), *KEYS, "--max-input-len=9").rows) == 1
+    assert "it has no 'answer'" in caplog.text and "over --max-input-len" in caplog.text
+
+
 def test_a_fault_leaves_the_old_dataset(prepare, monkeypatch):
     Path("out.jsonl").write_text("old")
     assert (
-        "rows.jsonl:5: there is no 'answer'"
-        in prepare(write_rows([*ROWS, {"question": "a"}]), *KEYS).err
+        "rows.jsonl:5: answer is {}"
+        in prepare(write_rows([*ROWS, ROWS[0] | {"answer": {}}]), *KEYS).err
     )
+    assert (
+        "rows.jsonl:1: there is no 'answer'"
+        in prepare(write_rows([{"question": "a"}] * 2), *KEYS).err
+    )
+    Path("t.csv").write_text("query,answer\na,b\n")
+    assert "starts with 'query,answer'" in prepare("t.csv", *KEYS).err
     assert "cannot read none.csv" in prepare("none.csv", *KEYS).err
     assert "both name" in prepare("out.jsonl", *KEYS).err
     monkeypatch.setitem(sys.modules, "datasets", None)

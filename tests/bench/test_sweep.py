@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.bench.mock_server import stream
 from tests.bench.workloads import trace_row, write_rows
 from tests.checkpoints import write_config
 from tierline.bench.studies import sweep as module
@@ -60,8 +61,9 @@ def test_every_run_starts_from_the_declared_state_whatever_is_on_disk(sweep, ben
 
 def test_each_run_on_a_server_has_a_salt_of_its_own(sweep, mock):
     flags = f"--endpoint={mock.url}?key=secret-1", "--api_key=secret-2", "--warmup=0", "--repeats=2"
-    assert sweep(*flags, "--cache_state=warm").status == 0
-    salts = [request["cache_salt"] for request in mock.requests]
+    done = sweep(*flags, "--cache_state=warm")
+    assert done.status == 0 and "may ignore the salts" in done.out
+    salts = [request["cache_salt"] for request in mock.requests if request["max_tokens"] > 1]
     assert salts == [salts[0]] * 12 + [salts[-1]] * 12 and salts[0] != salts[-1]
     assert not any("secret" in path.read_text() for path in Path("sweep").rglob("*.*"))
 
@@ -78,7 +80,8 @@ def test_runs_are_interleaved_and_resume_after_an_interruption(sweep, monkeypatc
     monkeypatch.setattr(module, "report_of", run)
     with pytest.raises(KeyboardInterrupt):
         sweep("--vary=concurrency=1,2,3", "--repeats=2")
-    assert json.loads(Path("sweep/sweep.json").read_text())["partial"]
+    summary = json.loads(Path("sweep/sweep.json").read_text())
+    assert summary["partial"] and [p["partial"] for p in summary["points"]] == [True, False, True]
     Path("sweep/point-0/run-0.json").write_text("{")
     done = sweep("--vary=concurrency=1,2,3", "--repeats=2")
     assert order == [1, 2, 3, 2, 3, 1, 3, 1] and not done.report["partial"]
@@ -92,6 +95,10 @@ def test_runs_that_met_an_outage_are_repeated(sweep, mock):
     healthy, mock.answer = mock.answer, lambda body: (503, "down")
     done = sweep("--endpoint", mock.url, "--repeats=1")
     assert done.status == 1 and "Outputs: none" in done.out
+    mock.answer = lambda body: (503, "down") if len(mock.requests) % 2 else stream(1)
+    done = sweep("--endpoint", mock.url, "--repeats=1")
+    for note in "http_503 3", "Shorter than max_tokens: 3", "--arrivals closed":
+        assert note in done.out
     mock.answer = healthy
     assert sweep("--endpoint", mock.url, "--repeats=1").status == 0
 
@@ -100,6 +107,13 @@ def test_another_model_at_the_same_path_is_not_mixed_in(sweep, tmp_path):
     sweep("--repeats=1", model=write_config(tmp_path / "model"))
     changed = write_config(tmp_path / "model", num_hidden_layers=3)
     assert "differs in the model's files" in sweep("--repeats=2", model=changed).err
+
+
+def test_models_and_built_in_lengths_can_be_varied(tierline, tiny):
+    flags = f"--vary=model={tiny}", "--vary=output_len=4,9", "--num_requests=1", "--repeats=1"
+    assert tierline("bench", "sweep", "--load_format=dummy", *flags).status == 0
+    points = json.loads(Path("sweep/sweep.json").read_text())["points"]
+    assert [p["first_report"]["request_info"]["avg_output_length"] for p in points] == [4, 9]
 
 
 def test_no_points_dataset_is_overwritten(sweep):

@@ -48,6 +48,9 @@ FORMS = {
     "month names": with_times("Thu, 16 Nov 2023 23:59:59.25", "November 17, 2023 00:00:01.75"),
     "milliseconds since 1970": with_times(1700179199250, 1700179201750),
     "seconds of the day": with_times(36000, 36002.5),
+    "a named unit, 17 days in": with_times(1500001000, 1500003500).replace(
+        "TIMESTAMP", "Time (ms)"
+    ),
     "a named unit": with_times(1000, 3500).replace("TIMESTAMP", "Time (ms)"),
     "Mooncake since 1970": json.dumps(
         [trace_row(1374, 44, [], 17e8), trace_row(396, 9, [], 17e8 + 2.5)]
@@ -94,7 +97,7 @@ def test_traces_as_people_save_them(read, form):
         (with_times("59:59.3", "00:01.8"), ":2: the time '59:59.3'"),
         (with_times("01/02/2023 10:00", "02/02/2023 10:00"), ":3: .*which is the month"),
         (with_times(1, "nan"), ":3: the time 'nan'"),
-        (f"# a note\n{json.dumps(trace_row(1))}", ":1: each row must be a JSON object"),
+        (f"# a note\n{json.dumps(trace_row(1))}", ":1: .*a JSON object.*with '# a note'"),
         (AZURE.partition("\n")[2] + AZURE, ":1: this row looks like data"),
         (with_times("23-11-16 23:59:59", "23-11-17 00:00:01"), ":2: the time '23-11-16"),
         ([{"conversations": [], "media_paths": ["a"]}], ":1: images"),

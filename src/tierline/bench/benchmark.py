@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _OUTPUTS = "report_json", "report_html", "output_json", "request_json", "iteration_log"
+_LONG_TRACE_SECONDS = 600
 
 
 def run_benchmark(benchmark: Benchmark) -> None:
@@ -121,16 +122,20 @@ def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
         params = model.complete(params)
         workload = b.workload(model, model.context, model.spec.sliding_window)
     load = b.load(params, workload)
+    if load.arrivals == "trace" and not load.duration and workload.seconds > _LONG_TRACE_SECONDS:
+        logger.warning(
+            "The trace's arrivals take %.0f minutes; --time_scale, --num_requests, --duration or"
+            " --arrivals closed would shorten that",
+            workload.seconds / 60,
+        )
     not_applied |= b.flags_not_applied | workload.flags_not_applied(b.shaping)
     if b.time_scale is not None and workload.is_timed and load.arrivals != "trace":
         not_applied["--time_scale"] = "the requests do not arrive at the trace's times"
     if b.cache_state in ("warm", "primed") and not (b.endpoint or b.config.value(DISK_BYTES)):
         not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
-    if salt and b.warmup and server.ignores_salts(load):
-        salt, not_applied["--cache_state"] = (
-            None,
-            "the server ignores cache_salt; restart it instead",
-        )
+    if salt and server.ignores_salts(load):
+        salt = None
+        not_applied["--cache_state"] = "the server ignores cache_salt; restart it instead"
     for name, reason in not_applied.items():
         logger.warning("%s is not applied: %s", name, reason)
     logger.info("Workload:\n%s", format_dataset(reports.dataset_details(workload)))

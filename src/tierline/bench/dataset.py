@@ -52,6 +52,12 @@ class Workload:
     def is_timed(self) -> bool:
         return self.samples[0].arrival is not None
 
+    @property
+    def seconds(self) -> float:
+        """From the first arrival to the last."""
+        times = [sample.arrival or 0 for sample in self.samples]
+        return max(times) - min(times)
+
     def flags_not_applied(self, shaping: Shaping) -> dict[str, str]:
         reasons = {
             "trace_block_size": "the workload has no hash_ids",

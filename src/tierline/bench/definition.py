@@ -1,11 +1,12 @@
 """What a benchmark is asked to do."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tierline.bench.dataset import Shaping, Workload, fitted, read_dataset
+from tierline.bench.dataset import DEFAULT_TRACE_BLOCK, Shaping, Workload, fitted, read_dataset
 from tierline.bench.load import Load
 from tierline.bench.sample import Vocabulary
 from tierline.bench.synthetic import built_in_samples
@@ -13,6 +14,8 @@ from tierline.config.resolve import Configuration
 from tierline.config.sampling import SamplingParams
 from tierline.errors import InputError
 from tierline.runtime.lexicon import Lexicon
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 600.0
 _BUILT_IN_REQUESTS = {"throughput": 16, "latency": 4}
@@ -84,14 +87,27 @@ class Benchmark:
 
     def fit(self, workload: Workload, context: int | None) -> Workload:
         given = self.config.settings.max_seq_len
+        if "trace_block_size" in workload.used and not self.endpoint:
+            self._warn_of_small_blocks()
         return fitted(workload, given or context, "max_seq_len" if given else "the model's context")
+
+    def _warn_of_small_blocks(self) -> None:
+        block = (self.trace_block_size or DEFAULT_TRACE_BLOCK) * (self.length_scale or 1)
+        if block < (reused := self.config.settings.kv_cache_config.tokens_per_block):
+            logger.warning(
+                "A hash id stands for %g tokens, but only whole blocks of %d are reused, so short"
+                " prefixes will miss; lower kv_cache_config.tokens_per_block or raise"
+                " --length_scale",
+                *(block, reused),
+            )
 
     def workload(self, lexicon: Lexicon, context: int | None, window: int | None) -> Workload:
         if self.dataset is None:
             count = self.num_requests or _BUILT_IN_REQUESTS[self.command]
             limits = self.config.settings.max_seq_len or context, window, 1 << 30
             longest = min(filter(None, limits))
-            return Workload(built_in_samples(Vocabulary.within(lexicon), count, longest))
+            samples = built_in_samples(Vocabulary.within(lexicon), count, longest, self.output_len)
+            return Workload(samples, used={"output_len"})
         workload = self.fit(read_dataset(self.dataset, lexicon, self.shaping), context)
         if not workload.samples:
             last = workload.skipped[-1]

@@ -29,6 +29,10 @@ class _Open:
     sent: int = 0
     chunks: "array[int]" = field(default_factory=lambda: array("q"))
 
+    @property
+    def start(self) -> int:
+        return self.planned or self.sent
+
 
 class EngineLoad:
     """The calling thread sends what falls due. A request that ends is replaced on the engine's own
@@ -95,7 +99,7 @@ class EngineLoad:
         del self._open[number]
         result = request.generation.result()
         if result.error:
-            self._results.fail(request.turns, Failure("engine", result.error))
+            self._results.fail(request.turns, Failure("engine", result.error), request.start)
         elif all(output.finish_reason != "abort" for output in result.outputs):
             self._results.measurements.append(self._measurement(request, result))
             if later := request.turns[1:]:
@@ -109,7 +113,7 @@ class EngineLoad:
             self._changed.set()
 
     def _measurement(self, request: _Open, result: RequestOutput) -> Measurement:
-        start, streaming = request.planned or request.sent, self._load.streaming
+        start, streaming = request.start, self._load.streaming
         # With several completions, the chunks of one step say nothing about a reader's wait.
         chunks = request.chunks if len(result.outputs) == 1 else ()
         return Measurement(

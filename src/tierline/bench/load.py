@@ -1,6 +1,7 @@
 """When each request is sent, whatever it is sent to."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierline.bench.metrics import Measurement
+from tierline.bench.metrics import Measurement, wall_time
 from tierline.bench.sample import Conversation
 from tierline.config.sampling import SamplingParams
 
@@ -37,12 +38,19 @@ class Failure(NamedTuple):
 class Results:
     measurements: list[Measurement] = field(default_factory=list)  # in order of completion
     failures: dict[int, Failure] = field(default_factory=dict)
+    failed_spans: list[tuple[int, int]] = field(default_factory=list)  # of those that were sent
 
     def __len__(self) -> int:
         return len(self.measurements) + len(self.failures)
 
-    def fail(self, turns: Conversation, failure: Failure) -> None:
-        """The first of these turns has failed, so the others cannot be sent."""
+    @property
+    def wall_time(self) -> int | None:
+        return wall_time(self.measurements, self.failed_spans)
+
+    def fail(self, turns: Conversation, failure: Failure, start: int | None = None) -> None:
+        """The first of these turns has just failed, so the others cannot be sent."""
+        if start is not None:
+            self.failed_spans.append((start, time.perf_counter_ns()))
         self.failures[turns[0].number] = failure
         for turn in turns[1:]:
             self.failures[turn.number] = Failure("earlier_turn", "an earlier turn failed")
@@ -52,7 +60,7 @@ def _offsets(conversations: Sequence[Conversation], load: Load) -> list[float]:
     if load.arrivals == "trace":
         times = [conversation[0].sample.arrival or 0 for conversation in conversations]
         earliest = min(times, default=0)
-        return [time - earliest for time in times]
+        return [arrival - earliest for arrival in times]
     count = len(conversations)
     if load.request_rate is None:
         return [0.0] * count

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 
 import numpy as np
@@ -81,10 +81,14 @@ def unsupported(count: int) -> list[str]:
     return [f"p{q}" for q in PERCENTILES if count * q // 100 >= count - 1] if count else []
 
 
-def wall_time(measurements: Sequence[Measurement]) -> int | None:
+def wall_time(
+    measurements: Sequence[Measurement], failed_spans: Iterable[tuple[int, int]] = ()
+) -> int | None:
+    """Failures count too, or a server that gave up early would seem the faster for it."""
     if not measurements:
         return None
-    return max(m.end for m in measurements) - min(m.start for m in measurements)
+    times = [*chain(*failed_spans), *(time for m in measurements for time in (m.start, m.end))]
+    return max(times) - min(times)
 
 
 def issue_rate(measurements: Sequence[Measurement]) -> float | None:

@@ -20,9 +20,16 @@ logger = logging.getLogger(__name__)
 
 _BINARY_FORMATS = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _TEXT_SUFFIXES = ".json", ".jsonl", ".csv", ".tsv", ".gz"
+_MOST_ROWS_WITHOUT_KEY = 10_000  # at the start, since a data set on the hub may never end
 _INSTALL = "run `pip install '.[datasets]'` in Tierline's folder, which installs tierline[datasets]"
 
 Rows = Iterator[tuple[str, Mapping[str, Any]]]
+
+
+class _MissingKeyError(InputError):
+    def __init__(self, key: str, row: Mapping[str, Any]) -> None:
+        super().__init__(f"there is no {shown(key)}, only {shown(list(row), 200)}")
+        self.key = key
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ def _cell(row: Mapping[str, Any], key: str | None) -> str | list[str]:
         return ""
     names = [key] if key in row else [name for name in row if name.casefold() == key.casefold()]
     if not names:
-        raise InputError(f"there is no {shown(key)}, only {shown(list(row), 200)}")
+        raise _MissingKeyError(key, row)
     value = row[names[0]]
     if value is None or isinstance(value, str | int | float):
         return "" if value is None else str(value)
@@ -124,10 +131,12 @@ def _converted(
     if not (text.strip() and outputs):
         return "it has no input or no output"
     tokens = tokenizer.encode(text)
-    if source.max_input_len and len(tokens) > source.max_input_len:
+    later = given[1:] if isinstance(given, list) else []
+    longest = len(tokens) + sum(outputs + len(tokenizer.encode(turn, False)) for turn in later)
+    if source.max_input_len and longest > source.max_input_len:
         return "it is over --max-input-len"
     if isinstance(given, list):
-        return {"turns": [text, *given[1:]], "output_tokens": outputs}
+        return {"turns": [text, *later], "output_tokens": outputs}
     return {"input_ids": tokens, "output_tokens": outputs}
 
 
@@ -135,10 +144,15 @@ def real_rows(source: RealDataset, tokenizer: Tokenizer, seed: int) -> Iterator[
     generator, skipped, count = np.random.default_rng([seed, 1]), Counter[str](), 0
     if Path(source.name).is_file() and (source.split or source.config_name):
         logger.warning("--dataset-split and --dataset-config-name are not applied to a single file")
+    missing = None  # the first row's lack of a key, which is a misspelling if no row has it
     for place, row in _rows(source):
         drawn = source.output_lengths.draw(generator) if source.output_lengths else None
         try:
             converted = _converted(row, source, tokenizer, drawn)
+        except _MissingKeyError as error:
+            converted, missing = f"it has no {shown(error.key)}", missing or f"{place}: {error}"
+            if not count and skipped[converted] == _MOST_ROWS_WITHOUT_KEY:
+                break
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         if isinstance(converted, str):
@@ -150,6 +164,6 @@ def real_rows(source: RealDataset, tokenizer: Tokenizer, seed: int) -> Iterator[
     for cause, rows in skipped.items():
         logger.warning("Skipping %d of the rows, in each case because %s", rows, cause)
     if not count:
-        raise InputError(f"{source.name} has no row to use")
+        raise InputError(missing or f"{source.name} has no row to use")
     if count < (source.num_requests or 0):
         logger.warning("The data set has only %d rows to use, and none is repeated", count)

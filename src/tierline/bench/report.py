@@ -72,7 +72,7 @@ def dataset_details(workload: Workload) -> dict[str, Any]:
 
 def _performance(run: Run) -> dict[str, Any]:
     done, ranks, batch_size = run.results.measurements, run.subject.ranks, run.subject.batch_size
-    wall = metrics.wall_time(done)
+    wall = run.results.wall_time
     outputs = sum(m.output_tokens for m in done)
     inputs = sum(m.input_tokens for m in done)
     latencies = summarise((m.latency for m in done), _MS)
@@ -121,14 +121,13 @@ def _unsupported(run: Run) -> dict[str, list[str]]:
 def _arrivals(run: Run) -> dict[str, Any]:
     load, samples = run.load, run.workload.samples
     lags = (m.lag for m in run.results.measurements if not samples[m.index].history_tokens)
-    times = [sample.arrival or 0 for sample in samples]
     # JSON has no infinity.
     burstiness = "inf" if load.burstiness == float("inf") else load.burstiness
     return {
         "kind": load.arrivals,
         "request_rate": load.request_rate,
         "burstiness": burstiness if load.request_rate else None,
-        "trace_seconds": max(times) - min(times) if load.arrivals == "trace" else None,
+        "trace_seconds": run.workload.seconds if load.arrivals == "trace" else None,
         "sender_lag_ms": None if load.arrivals == "closed" else summarise(lags, _MS),
     }
 
@@ -143,7 +142,7 @@ def build_report(run: Run) -> dict[str, Any]:
     # As the server sent them, before any key is hidden.
     texts = [run.subject.text_of(m) if m.text is None else m.text for m in ordered]
     text_digest = None if None in texts else metrics.text_digest(map(str, texts))
-    wall = metrics.wall_time(done)
+    wall = run.results.wall_time
     cached = own.get("endpoint", {}).get("cached_tokens", sum(m.cached_tokens for m in done))
     return {
         "schema_version": SCHEMA_VERSION,
@@ -160,7 +159,7 @@ def build_report(run: Run) -> dict[str, Any]:
         },
         "performance": _performance(run),
         **({"streaming_metrics": _streaming(done)} if run.load.streaming else {}),
-        **({"goodput": goodput(done, len(failures), run.slo)} if run.slo else {}),
+        **({"goodput": goodput(run.results, run.slo)} if run.slo else {}),
         "unsupported_percentiles": _unsupported(run),
         "arrivals": _arrivals(run),
         "dataset": dataset_details(run.workload) | {"digest": _workload_digest(samples)},

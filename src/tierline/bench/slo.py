@@ -1,10 +1,11 @@
 """Limits on a request's times, and the throughput of the requests that keep to them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tierline.bench.metrics import Measurement, ratio, wall_time
+from tierline.bench.load import Results
+from tierline.bench.metrics import Measurement, ratio
 from tierline.errors import InputError, shown
 
 _TIMES = {"ttft": "time_to_first_token", "tpot": "time_per_output_token", "e2e": "latency"}
@@ -31,20 +32,19 @@ def _time(measurement: Measurement, name: str) -> float:
     return getattr(measurement, _TIMES[name]) or 0
 
 
-def goodput(
-    done: Sequence[Measurement], failed: int, limits: Mapping[str, float]
-) -> dict[str, Any]:
+def goodput(results: Results, limits: Mapping[str, float]) -> dict[str, Any]:
     """A failed request keeps to no limit, and a reply of one token to any on TPOT."""
+    done = results.measurements
     missed = {
         name: {m.index for m in done if _time(m, name) > milliseconds * 1e6}
         for name, milliseconds in limits.items()
     }
     late = set().union(*missed.values())
-    good, wall = [m for m in done if m.index not in late], wall_time(done)
+    good, wall = [m for m in done if m.index not in late], results.wall_time
     return {
         "slo_ms": dict(limits),
         "good_requests": len(good),
-        "attainment": ratio(len(good), len(done) + failed),
+        "attainment": ratio(len(good), len(results)),
         "request_goodput_req_s": ratio(len(good) * 1e9, wall),
         "output_goodput_tok_s": ratio(sum(m.output_tokens for m in good) * 1e9, wall),
         "missed": {name: len(own) for name, own in missed.items()},

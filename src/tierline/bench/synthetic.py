@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tierline.bench.sample import Sample, Vocabulary
+from tierline.errors import InputError
 
 DEFAULT_SEED = 420
 BUILT_IN_INPUT, BUILT_IN_OUTPUT = 128, 64
@@ -68,10 +69,17 @@ def shared_prefix_samples(
         yield Sample(array("i", prompt), shape.output_tokens, f"request {index}")
 
 
-def built_in_samples(vocabulary: Vocabulary, count: int, longest: int) -> list[Sample]:
-    """The lengths shrink in proportion where `longest` has no room for them."""
+def built_in_samples(
+    vocabulary: Vocabulary, count: int, longest: int, output_len: int | None
+) -> list[Sample]:
+    """The lengths that were not given shrink where `longest` has no room for them."""
     share = min(1, longest / (BUILT_IN_INPUT + BUILT_IN_OUTPUT))
-    inputs, outputs = (Normal(int(n * share), 0) for n in (BUILT_IN_INPUT, BUILT_IN_OUTPUT))
+    lengths = [int(n * share) for n in (BUILT_IN_INPUT, BUILT_IN_OUTPUT)]
+    if output_len:
+        if output_len >= longest:
+            raise InputError(f"--output_len leaves no room for a prompt within {longest} tokens")
+        lengths = [min(BUILT_IN_INPUT, longest - output_len), output_len]
+    inputs, outputs = (Normal(length, 0) for length in lengths)
     return list(random_samples(vocabulary, count, inputs, outputs, DEFAULT_SEED))
 
 

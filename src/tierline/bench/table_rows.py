@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from tierline.bench.json_rows import MAX_ROW_CHARACTERS, NOT_A_ROW, json_rows, starts_json
-from tierline.errors import InputError
+from tierline.errors import InputError, shown
 from tierline.textfile import open_text
 
 _DELIMITERS = ",;\t|"
@@ -49,9 +49,7 @@ def _check_titles(titles: Sequence[str], delimiter: str, columns: int, path: Pat
             raise InputError(f"{path}:{number}: this row looks like data, but is above the header")
 
 
-def _find_header(
-    lines: Iterator[str], header: Header, path: Path
-) -> tuple[int, str, list[str]] | None:
+def _find_header(lines: Iterator[str], header: Header, path: Path) -> tuple[int, str, list[str]]:
     titles: list[str] = []
     for number, line in enumerate(islice(lines, _MOST_TITLE_ROWS), 1):
         if line.lstrip().startswith('{"'):  # JSON below something that is not
@@ -62,13 +60,14 @@ def _find_header(
                 _check_titles(titles, delimiter, len(names), path)
                 return number, delimiter, names
         titles.append(line[:10_000])
-    return None
+    raise InputError(
+        f"{path}:1: the file should be a table with {header.described}, or else {NOT_A_ROW};"
+        f" it starts with {shown(''.join(titles[:1]).strip(), 200)}"
+    )
 
 
 def _table_rows(lines: Iterator[str], path: Path, header: Header) -> Iterator[tuple[int, TableRow]]:
-    if not (found := _find_header(lines, header, path)):
-        raise InputError(f"{path}:1: {NOT_A_ROW}, or the file a table with {header.described}")
-    above, delimiter, names = found
+    above, delimiter, names = _find_header(lines, header, path)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     reader, line = (
         csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True),

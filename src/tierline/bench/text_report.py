@@ -235,13 +235,9 @@ def omissions(report: Values) -> list[str]:
     ]
 
 
-def notes(report: Values) -> list[str]:
-    lines = [
-        f"Default differs: {name} is {json.dumps(pair['tierline'])}"
-        f" (trtllm-bench: {json.dumps(pair['trtllm_bench'])})".replace('"', "")
-        for name, pair in report.get("differing_defaults", {}).items()
-    ]
-    lines += omissions(report)
+def reply_notes(report: Values) -> list[str]:
+    """What was odd about the replies, and why requests failed."""
+    lines = []
     if count := report.get("endpoint", {}).get("requests_without_usage"):
         lines.append(f"Counted with the tokenizer, for lack of usage: {count} of the replies")
     if count := report.get("endpoint", {}).get("short_outputs"):
@@ -250,6 +246,16 @@ def notes(report: Values) -> list[str]:
         lines.append(f"In a single chunk, and so without TPOT: {count} of the replies")
     if causes := report["failures_by_cause"]:
         lines.append("Failures by cause: " + ", ".join(f"{c} {n}" for c, n in causes.items()))
+    return lines
+
+
+def notes(report: Values) -> list[str]:
+    lines = [
+        f"Default differs: {name} is {json.dumps(pair['tierline'])}"
+        f" (trtllm-bench: {json.dumps(pair['trtllm_bench'])})".replace('"', "")
+        for name, pair in report.get("differing_defaults", {}).items()
+    ]
+    lines += omissions(report) + reply_notes(report)
     failures = report["failed_requests"]
     lines += [f"Failed: {f['place']}: {f['error']}" for f in failures[:_FAILURES_SHOWN]]
     if len(failures) > _FAILURES_SHOWN:

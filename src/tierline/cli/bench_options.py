@@ -55,7 +55,7 @@ def dataset_options(command: F) -> F:
         click.option(
             "--output_len",
             type=click.IntRange(1, 1 << 24),
-            help=f"Of each turn, where a row gives none.  [default: {DEFAULT_OUTPUT}]",
+            help=f"Of built-in requests, and of turns that give none (else {DEFAULT_OUTPUT}).",
         ),
     ]
     return with_options(options)(command)

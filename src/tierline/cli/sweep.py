@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -117,6 +118,9 @@ def sweep(
     files = [options.pop(f"report_{kind}") for kind in ("json", "csv", "html")]
     state = options["cache_state"]
     options["cache_state"] = "primed" if state == "warm" else state
-    flags = BenchmarkFlags("throughput", target, options)
-    points = _points(flags, [_dimension(context, given) for given in vary])
+    dimensions = [_dimension(context, given) for given in vary]
+    models = [first.label for first, *_ in dimensions if first.name == "model"]
+    if models and not (target.model or target.model_path):
+        target = replace(target, model=models[0])
+    points = _points(BenchmarkFlags("throughput", target, options), dimensions)
     run_sweep(Sweep(points, repeats, state, output_dir, *files))

@@ -154,13 +154,14 @@ class EndpointLoad:
             body["max_tokens"] = sample.output_tokens
             if self._load.params.temperature:
                 body["seed"] = self._load.seed_for(number) % ((1 << 31) - 1)  # what all take
+            data, sent = msgspec.json.encode(body), time.perf_counter_ns()
+            start = (not place and planned) or sent
             try:
-                data, sent = msgspec.json.encode(body), time.perf_counter_ns()
                 reply = await self._ask(session, data, sample.output_tokens * self._load.params.n)
                 own = sample.input_tokens if chat else len(said)
-                answer = self._record(turn, own, reply, (not place and planned) or sent, sent)
+                answer = self._record(turn, own, reply, start, sent)
             except (ReplyError, aiohttp.ClientError, OSError) as error:
-                self._results.fail(turns[place:], self._failure(error))
+                self._results.fail(turns[place:], self._failure(error), start)
                 return
             if place + 1 < len(turns):
                 tokenizer = self._lexicon.require_tokenizer("a row with turns")

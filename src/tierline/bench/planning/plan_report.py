@@ -85,14 +85,14 @@ def plan_facts(report: Values) -> dict[str, str]:
 
 def plan_notes(report: Values) -> list[str]:
     lines = [
-        "Trace hits: the share of all rows' blocks that a plain LRU cache finds",
+        "Trace hits: the share of the trace's blocks that a plain LRU cache finds",
         "Predicted: the engine's share of prompt tokens, on the rows that fit, one at a time",
         *omissions(report),
     ]
     if not report["dataset"]["num_requests"]:
         lines.append("No row fits the model, so only the trace hits say anything")
-    if report["dataset"]["format"] in ("azure", "burstgpt"):
-        lines.append("This trace does not record shared prefixes, so it predicts no hits")
+    if not (report["best_hit_rate"] or any(own["hit_blocks"] for own in report["hit_curve"])):
+        lines.append("No shared prefix was found. A trace records those only in a key hash_ids")
     return lines
 
 

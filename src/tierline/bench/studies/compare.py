@@ -1,7 +1,8 @@
 """Says which differences between two sets of runs exceed the noise."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,9 +20,9 @@ SCHEMA_VERSION = 1
 ASSUMED_NOISE, LEAST_NOISE = 5.0, 1.0  # in percent
 # Stricter than a sweep's intervals, because any one of a dozen figures can fail a job.
 _CONFIDENCE = 0.99
-_LARGE_CHANGE = 0.25
+_LARGE_CHANGE, _LENGTH_TOLERANCE = 0.25, 0.01
 _WORKLOAD = {
-    "the models": ["engine.model"],
+    "the models": ["engine.model", "endpoint.served_model_name"],
     "the workloads": [
         "dataset.num_requests",
         "dataset.avg_isl",
@@ -37,6 +38,7 @@ _WORKLOAD = {
     "the machines": ["machine.name"],
     "the cache states": ["benchmark.cache_state"],
 }
+_SCRATCH_PATH = "kv_cache_config.disk_cache_path"  # each run of a sweep has its own
 _REUSE = "settings.kv_cache_config.enable_block_reuse"
 
 
@@ -56,6 +58,15 @@ def _is_point(point: Any) -> bool:
     )
 
 
+def _unlike(reports: Sequence[Values]) -> list[str]:
+    """What differs between runs that should be repeats."""
+    first, names = reports[0], list[str]()
+    for other in reports[1:]:
+        names += (p for p in chain(*_WORKLOAD.values()) if at(first, p) != at(other, p))
+        names += _changed_settings(first.get("settings"), other.get("settings"))
+    return sorted(set(names) - {_SCRATCH_PATH})
+
+
 def read_side(path: Path) -> dict[str, Values]:
     """The summary of each point, by its label. A folder of reports holds the repeats of one."""
     if path.is_dir() and not (path / SUMMARY).exists():
@@ -64,13 +75,13 @@ def read_side(path: Path) -> dict[str, Values]:
             raise InputError(f"{path} should hold one sweep, or the reports of repeated runs")
         if len({str(at(report, "dataset.digest")) for report in reports}) > 1:
             raise InputError(f"the reports in {path} are of different workloads, so not repeats")
-        return {label_of({}): summary_of(reports)}
+        return {label_of({}): summary_of(reports) | {"unlike": _unlike(reports)}}
     report = _report(path / SUMMARY if path.is_dir() else path)
     if "performance" in report:
         return {label_of({}): summary_of([report])}
     if not (isinstance(points := report.get("points"), list) and all(map(_is_point, points))):
         raise InputError(f"{path} is damaged; run its sweep's command again to rewrite it")
-    return {label_of(point["values"]): point for point in points}
+    return {label_of(dict(sorted(point["values"].items()))): point for point in points}
 
 
 def _difference(name: str, a: Values, b: Values, floor: float | None) -> dict[str, Any]:
@@ -79,12 +90,15 @@ def _difference(name: str, a: Values, b: Values, floor: float | None) -> dict[st
     relative = min(map(min, sides)) > 0
     one, other = ([math.log(value) if relative else value for value in side] for side in sides)
     margin, shift = margin_of_difference(one, other, _CONFIDENCE), fmean(other) - fmean(one)
+    measured = margin is not None
+    if margin is None:
+        margin = 2 * max(max(side) - min(side) for side in (one, other))
     if floor is None:
-        floor = ASSUMED_NOISE if margin is None else LEAST_NOISE
-    noise = math.expm1(min(margin or 0, 100)) if relative else ratio(margin or 0, before)
+        floor = LEAST_NOISE if measured else ASSUMED_NOISE
+    noise = math.expm1(min(margin, 100)) if relative else ratio(margin, before)
     if not (a.get("supported") and b.get("supported")):
         verdict = "too few requests"
-    elif abs(shift) <= (margin or 0) or abs(after - before) <= before * floor / 100:
+    elif abs(shift) <= margin or abs(after - before) <= before * floor / 100:
         verdict = "within noise"
     else:
         direction = shift * FIGURES[name].better
@@ -94,7 +108,7 @@ def _difference(name: str, a: Values, b: Values, floor: float | None) -> dict[st
         "b": after,
         "change": ratio(after - before, before),
         "noise": None if noise is None else max(noise, floor / 100),
-        "noise_measured": margin is not None,
+        "noise_measured": measured,
         "verdict": verdict,
     }
 
@@ -127,6 +141,11 @@ def _warnings(a: Values, b: Values) -> Iterator[str]:
             if stated and one != other:
                 yield f"{subject} differ: {_in_each(path, one, other)}"
                 break
+    if at(first, "dataset.digest") == at(second, "dataset.digest"):
+        for side in ("input", "output"):
+            one, other = (at(report, f"request_info.avg_{side}_length") for report in reports)
+            if is_figure(one) and is_figure(other) and abs(other - one) > one * _LENGTH_TOLERANCE:
+                yield f"the work differs: {_in_each(f'the mean {side} length', one, other)}"
     reuse = [at(report, _REUSE) for report in reports]
     if None not in reuse and reuse[0] != reuse[1]:
         yield f"cache settings differ: block reuse is on only in {'A' if reuse[0] else 'B'}"
@@ -138,11 +157,13 @@ def _warnings(a: Values, b: Values) -> Iterator[str]:
                 f"cache defaults differ: {name} has block reuse on{found}, while trtllm-bench"
                 " has it off unless its YAML says otherwise"
             )
-    for name, side in ("A", a), ("B", b):
-        if side["partial"]:
+    for name, runs in ("A", a), ("B", b):
+        if unlike := runs.get("unlike"):
+            yield f"the runs of {name} are taken as repeats, but differ in {shown(unlike, 200)}"
+        if runs["partial"]:
             yield f"{name} was interrupted"
-        if side["failed_requests"]:
-            yield f"{side['failed_requests']} requests failed in {name}, and are not in its figures"
+        if runs["failed_requests"]:
+            yield f"{runs['failed_requests']} requests failed in {name}, and are not in its figures"
 
 
 def _changed_settings(a: Any, b: Any, prefix: str = "") -> dict[str, list[Any]]:
@@ -167,8 +188,7 @@ def _compare_point(
     warnings = list(_warnings(a, b))
     if any(
         own["verdict"] == "within noise"
-        and abs(own["change"] or 0) > _LARGE_CHANGE
-        and own["noise_measured"]
+        and abs(own["change"] or 0) > max(_LARGE_CHANGE, (floor or 0) / 100)
         for own in figures.values()
     ):
         warnings.append("the runs vary so much that a large change may be noise; add repeats")
@@ -210,13 +230,16 @@ def compare(a: Path, b: Path, names: Collection[str], floor: float | None) -> di
     }
 
 
+def _share(value: float | None, sign: str) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:{sign}.1%}" if value < 100 else f"over {sign}9999%"
+
+
 def _point_lines(point: Values) -> list[str]:
     rows = [["", "A", "B", "Change", "Noise", ""]]
     for name, own in point["figures"].items():
-        shares = (
-            "n/a" if own[key] is None else f"{own[key]:{form}}"
-            for key, form in (("change", "+.1%"), ("noise", ".1%"))
-        )
+        shares = _share(own["change"], "+"), _share(own["noise"], "")
         rows.append(
             [FIGURES[name].label, brief(own["a"]), brief(own["b"]), *shares, own["verdict"]]
         )

@@ -32,8 +32,11 @@ def margin_of_mean(values: Sequence[float], confidence: float) -> float | None:
 
 
 def margin_of_difference(a: Sequence[float], b: Sequence[float], confidence: float) -> float | None:
-    """Student's. Both sides are taken to vary alike, since a few runs cannot show otherwise."""
-    if not (freedom := len(a) + len(b) - 2):
+    """Student's. Both sides are taken to vary alike, since a few runs cannot show otherwise.
+
+    None for fewer than four runs, whose interval is so wide that it would hide any change.
+    """
+    if (freedom := len(a) + len(b) - 2) < 2:
         return None
     pooled = sum(pvariance(side) * len(side) for side in (a, b)) / freedom
     return critical_t(confidence, freedom) * math.sqrt(pooled * (1 / len(a) + 1 / len(b)))

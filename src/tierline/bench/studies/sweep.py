@@ -77,6 +77,7 @@ class _Progress:
             runs = [self.reports.get((index, repeat)) for repeat in range(sweep.repeats)]
             error = str(self.errors[index]) if index in self.errors else None
             own = summary_of([report for report in runs if report])
+            own["partial"] |= None in runs and not error
             points.append({"values": point.values, "error": error, **own})
         return {
             "schema_version": SCHEMA_VERSION,

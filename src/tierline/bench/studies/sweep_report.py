@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tierline.bench.studies.figures import FIGURES
 from tierline.bench.text_layout import Values, brief, one_line, section, table
-from tierline.bench.text_report import omissions
+from tierline.bench.text_report import omissions, reply_notes
 
 _IN_TEXT = "output_tok_s", "goodput_req_s", "latency_avg_ms", "ttft_avg_ms", "tpot_avg_ms"
 _STATES = {
@@ -60,7 +60,12 @@ def sweep_notes(summary: Values) -> list[str]:
                 lines.append(f"Point {index} did not start {state}, but as the server was")
             elif (state, found) == ("warm", "cold"):
                 lines.append(f"Point {index} started cold, since the pass left nothing on disk")
+            elif "endpoint" in report and report["endpoint"]["cached_tokens"] is None:
+                lines.append("The server reports no cached tokens, so it may ignore the salts")
+            if report["arrivals"]["kind"] == "trace":
+                lines.append("The trace's times limit the throughput; --arrivals closed lifts that")
             lines += omissions(report)
+            lines += (f"Point {index}, first run: {note}" for note in reply_notes(report))
     return [*dict.fromkeys(lines), *["PARTIAL: some runs are missing"] * summary["partial"]]
 
 

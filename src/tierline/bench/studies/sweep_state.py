@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 STATE, SUMMARY, TABLE = "state.json", "sweep.json", "sweep.csv"
 MAX_REPORT_CHARACTERS = 1 << 30
+_OUTAGES = "connection", "cut_short", "http_502", "http_503"
 _NOT_DEFINING = {"config", "config_file", "api_key", "flags_not_applied", "request_timeout"}
 
 
@@ -75,6 +76,11 @@ def _check_same(folder: Path, state: Mapping[str, Any], points: list[dict[str, A
         raise InputError(f"{folder} holds a sweep that differs in {names}; {cure}")
 
 
+def _met_outage(report: Mapping[str, Any]) -> bool:
+    lost = any(at(report, f"failures_by_cause.{cause}") for cause in _OUTAGES)
+    return lost or not at(report, "request_info.num_requests")
+
+
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -88,9 +94,7 @@ class SweepFolder:
             report = {}
         if "performance" not in report:
             logger.warning("%s is damaged, so that run is repeated", path)
-        elif not at(report, "request_info.num_requests") or at(
-            report, "failures_by_cause.connection"
-        ):
+        elif _met_outage(report):
             logger.info("%s met an outage, so that run is repeated", path)
         else:
             return report

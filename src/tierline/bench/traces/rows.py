@@ -77,5 +77,6 @@ def trace_row(row: Mapping[str, Any], kind: _Format, place: str) -> TraceRow:
         lengths.append(token_count(cells[_bare(name)], name, comma))
     time = None
     if found := next(filter(None, map(_TIME.fullmatch, cells)), None):
-        time = Time(cells[found[0]], comma, _UNITS.get(found[1], kind.time_unit), place)
+        unit = _UNITS.get(found[1])
+        time = Time(cells[found[0]], comma, unit or kind.time_unit, place, unit is not None)
     return TraceRow(lengths[0], lengths[1], _ids(cells.get("hashids", [])), time)

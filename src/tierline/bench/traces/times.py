@@ -25,6 +25,7 @@ class Time(NamedTuple):
     decimal_comma: bool
     unit: float | None  # in seconds; None where the format has dates
     place: str
+    names_unit: bool  # the column's name gives it, so it is not guessed
 
 
 def _month(text: str) -> int:
@@ -82,9 +83,8 @@ def _from_numbers(times: Sequence[Time]) -> list[float]:
     if abs(largest := max(values, key=abs)) > 1e19:
         raise _unreadable(times[values.index(largest)], "within any clock's range")
     earliest, unit = min(values), times[0].unit
-    if (
-        earliest >= (1e11 if unit else 1e9) or int(earliest) in _EPOCH_SECONDS
-    ):  # since 1970, in some unit
+    since_1970 = earliest >= (1e11 if unit else 1e9) or int(earliest) in _EPOCH_SECONDS
+    if since_1970 and not times[0].names_unit:
         unit = next(own for own in (1, 1e-3, 1e-6, 1e-9, 1e-12) if earliest * own < 1e11)
     elif unit is None:
         are_days = (
