@@ -33,6 +33,13 @@ def tool(name, **parameters):
     return [{"type": "function", "function": {"name": name, "parameters": parameters}}]
 
 
+def called(arguments):
+    return {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+
+
 REFUSED = [
     ({}, "prompt is missing"),
     ({"prompt": ""}, "empty"),
@@ -73,6 +80,11 @@ REFUSED = [
     ({**CHAT, "tools": tool("f\n")}, "line break"),
     ({**CHAT, "tools": tool("f", type="string")}, "an object"),
     ({**CHAT, "tools": tool("f", const=[10**19 + 1]), "tool_choice": "required"}, "rounded"),
+    ({**CHAT, "tools": tool("f", minimum=2**53 + 1), "tool_choice": "required"}, "over 2^53"),
+    ({**CHAT, **JSON, "include_stop_str_in_output": True}, "end token"),
+    ({"messages": [called("[" * 957 + "]" * 957)]}, "arguments are nested"),
+    ({"messages": [{"role": "user", "content": "a", "images": ["a"]}]}, "images"),
+    ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "prefix"),
     (b"", "not JSON"),
     (b"[]", "JSON object"),
     (b'{"prompt": "\xff"}', "UTF-8"),
@@ -102,6 +114,21 @@ def test_other_refusals_have_the_same_shape(server, neighbour):
 def test_brackets_in_text_are_not_nesting(server):
     body = json.dumps({"prompt": '\\"[{' * 100, "max_tokens": 1}).encode("utf-8-sig")
     assert server.ask("/v1/completions", body).json["usage"]["prompt_tokens"] == 400
+
+
+def test_odd_replies_of_the_model_can_be_sent_back(server):
+    for message in called('"\\ud800"'), called("{"), {"role": "assistant", "content": None}:
+        assert server.ask("/v1/chat/completions", {**CHAT, "messages": [message]}).status == 200
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_to_upgrade_is_declined_and_keeps_the_body(server, chunked):
+    data, offer = json.dumps(TEXT).encode(), {"connection": "Upgrade", "upgrade": "h2c"}
+    connection = server.open("/v1/completions", iter([data]) if chunked else data, **offer)
+    for _ in range(2):
+        assert json.load(connection.getresponse())["usage"]["prompt_tokens"] == 2
+        connection.request("POST", "/v1/completions", data, offer)
+    connection.close()
 
 
 def test_schemathesis_finds_no_server_error(own_server, tmp_path):

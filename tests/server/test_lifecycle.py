@@ -16,6 +16,8 @@ from tests.cluster.processes import MPIEXEC
 from tests.server.running import ENDLESS, eventually
 from tests.server.test_structured import CITY, held_to
 from tierline.cli.main import run
+from tierline.cli.root import root
+from tierline.cli.serve import serve
 
 LAUNCH = [*MPIEXEC, "-n", 2, "tierline", "launch", "--"]
 KEY = "key-that-stays-secret"
@@ -50,7 +52,8 @@ def test_https_with_open_metrics_from_a_file(own_server, tmp_path):
     command = "openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", *pair
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     (tmp_path / "serve.yaml").write_text(
-        "api-key: [one, '2']\npublic_metrics: yes\nport: 1\nmax-model-len: 99\n"
+        "api-key: [one, '2']\npublic_metrics: yes\nport: 1\nmax-model-len: 1k\n"
+        "log_level: info\nenable-auto-tool-choice: true\ncompilation-config: {level: 3}\n"
         "ssl_certfile: cert.pem\nssl_keyfile: key.pem\nguided_decoding_backend: xgrammar\n"
     )
     server = own_server("--config=serve.yaml", "--trust-remote-code", "--swap-space=4")
@@ -62,8 +65,10 @@ def test_https_with_open_metrics_from_a_file(own_server, tmp_path):
         return connection.getresponse()
 
     assert (get("/metrics").status, get("/version").status) == (200, 401)
-    assert json.load(get("/v1/models", authorization="Bearer 2"))["data"][0]["max_model_len"] == 99
-    assert server.address[1] != 1 and server.job.output.count("is not applied") == 3
+    assert (
+        json.load(get("/v1/models", authorization="Bearer 2"))["data"][0]["max_model_len"] == 1000
+    )
+    assert server.address[1] != 1 and server.job.output.count("is not applied") == 4
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,7 @@ def test_https_with_open_metrics_from_a_file(own_server, tmp_path):
     [
         (["--enable-lora"], "LoRA is not supported"),
         (["--data-parallel-size=2"], "one server for each replica"),
+        (["-dp", "2", "-O3", "-q", "int8", "--task=generate"], "one server for each replica"),
         (["--tool-call-parser=mistral"], "<tool_call>"),
         (["--tp_size=2", "-tp", "4"], "both set tensor_parallel_size"),
         (["--max-model-len=1"], "--max_model_len: max_seq_len cannot be"),
@@ -88,6 +94,22 @@ def test_a_bad_flag_is_refused_before_serving(tiny, capsys, flags, cause):
         port = taken.getsockname()[1] if not flags else 0
         assert run(["serve", str(tiny), "--load_format=dummy", f"--port={port}", *flags]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--port 1 m --api-key a b",
+        "--model=m --api_key a b",
+        "m --api-key=a b",
+        "--api-key a --api-key b m",
+    ],
+)
+def test_a_flag_takes_several_values_once_the_model_is_named(line):
+    given = serve.make_context(
+        "serve", line.split(), root.make_context("tierline", ["serve"])
+    ).params
+    assert (given["name"] or given["model"], given["api_key"]) == ("m", ("a", "b"))
 
 
 @pytest.mark.parametrize("value", ["", "[]", "0123"])

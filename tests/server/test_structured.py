@@ -58,6 +58,22 @@ def test_json_object_gives_an_object(server):
     assert {type(json.loads(choice.message.content)) for choice in choices} == {dict}
 
 
+def test_the_bounds_of_a_64_bit_integer_and_a_neutral_keyword_are_taken(server):
+    item = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    schema = {"type": "array", "items": item, "minItems": 1, "maxItems": 1, "uniqueItems": False}
+    for choice in server.chat(response_format=held_to(schema), n=8, seed=0, max_tokens=99).choices:
+        jsonschema.validate(json.loads(choice.message.content), schema)
+
+
+def test_a_grammar_that_breaks_down_costs_only_its_own_request(server):
+    nested = {"type": "array", "items": {"$ref": "#"}, "minItems": 1}
+    schema = {"anyOf": [{"type": "null"}, *(nested | {"maxItems": n} for n in range(1, 300))]}
+    fields = {"n": 128, "max_tokens": 9, "logit_bias": {server.token("["): 100}}
+    with pytest.raises(openai.BadRequestError, match="cannot be followed further"):
+        server.chat(response_format=held_to(schema), **fields)
+    assert server.has_running(0)
+
+
 def chain_of(length):
     links = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
     return {
@@ -120,8 +136,11 @@ def test_auto_reads_tagged_calls(server):
     call = "weather", '{"city": "Oslo"}'
     for [choice] in server.chat(**fields).choices, streamed(server, **fields):
         assert (choice.message.content, calls_of(choice)) == ("On it.On it.", [call] * 2)
-    [choice] = server.chat(parallel_tool_calls=False, **fields).choices
+    [choice] = (reply := server.chat(parallel_tool_calls=False, **fields)).choices
     assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", [call])
+    assert (choice.stop_reason, reply.usage.completion_tokens) == (None, 1)
+    [choice] = server.chat(parallel_tool_calls=False, **fields | {"tools": TOOLS[1:]}).choices
+    assert (choice.message.content, choice.message.tool_calls) == (WHOLE_CALL * 2, None)
     [choice] = server.chat(tool_choice="none", **fields).choices
     assert (choice.message.content, choice.message.tool_calls) == (WHOLE_CALL * 2, None)
 
@@ -161,6 +180,7 @@ def read_in_pieces(reader, text, cuts):
 
 
 CALL = '{"name": "f", "arguments": {"a": {"b": "}"}}}'
+QUOTED = json.dumps({"name": "f", "arguments": {"a": '"</tool_call>'}})
 PARSED = "f", '{"a": {"b": "}"}}'
 CUTS = st.lists(st.integers(0, 150), max_size=30)
 
@@ -172,18 +192,26 @@ CUTS = st.lists(st.integers(0, 150), max_size=30)
         ('<tool_call>{"name": "g"}</tool_call> a <tool', None, []),
         ('<tool_call>{"name": "f", "arguments": {', None, []),
         (" 1 < 2 \n", None, []),
+        (f"<tool_call>{QUOTED}</tool_call>", "", [("f", '{"a": "\\"</tool_call>"}')]),
+        (f'<tool_call>"</tool_call>\n<tool_call>{CALL}', '<tool_call>"</tool_call>', [PARSED]),
     ],
 )
 @given(cuts=CUTS)
 def test_tags_around_anything_but_a_call_stay_text(text, content, calls, cuts):
-    assert read_in_pieces(TaggedCalls({"f"}), text, cuts) == (content or text, calls)
+    assert read_in_pieces(TaggedCalls({"f"}), text, cuts) == (
+        text if content is None else content,
+        calls,
+    )
 
 
-@given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", CALL, " ", "\n", "<", "a"])), CUTS)
-def test_tagged_calls_do_not_depend_on_the_chunks(parts, cuts):
+PARTS = st.lists(st.sampled_from(["<tool_call>", "</tool_call>", CALL, QUOTED, *' \n<a"\\']))
+
+
+@given(PARTS, CUTS, st.booleans())
+def test_tagged_calls_do_not_depend_on_the_chunks(parts, cuts, single):
     text = "".join(parts)
-    whole = read_in_pieces(TaggedCalls({"f"}), text, [])
-    assert read_in_pieces(TaggedCalls({"f"}), text, cuts) == whole
+    whole = read_in_pieces(TaggedCalls({"f"}, single), text, [])
+    assert read_in_pieces(TaggedCalls({"f"}, single), text, cuts) == whole
 
 
 @given(CUTS, st.integers(0, 4))

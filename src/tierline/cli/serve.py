@@ -19,7 +19,12 @@ from tierline.cli.options import (
     take_config_file,
     take_configuration,
 )
-from tierline.cli.serve_flags import foreign_options, take_foreign_flags
+from tierline.cli.serve_flags import (
+    FOREIGN_FLAGS,
+    foreign_options,
+    setting_value,
+    take_foreign_flags,
+)
 from tierline.config.resolve import Assignment, from_document
 from tierline.config.sizes import parse_size
 from tierline.config.yaml_input import read_yaml_mapping
@@ -31,23 +36,42 @@ from tierline.textfile import read_text
 
 _KEY_VARIABLES = "TIERLINE_API_KEY", "VLLM_API_KEY"
 _OWN = {field.name: field.default for field in dataclasses.fields(ServerOptions)}
+_LISTS = "--api-key", "--served-model-name"
+_SHORT_FLAGS = {"-q": "--quantization", "-dp": "--data-parallel-size", "-O": "--compilation-config"}
 _SECONDS = Number(0, 1e6, min_open=True)
 
 
 class _Serve(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """vLLM takes several names or keys after one flag, once it has had the model."""
-        has_model = args and (not args[0].startswith("-") or "--model" in args)
-        words, flag = list[str](), None
+        options = (own for own in self.params if isinstance(own, click.Option))
+        with_value = {_plain(name) for own in options if not own.is_flag for name in own.opts}
+        has_model = any(word.partition("=")[0] == "--model" for word in args)
+        words, flag, awaits_value = list[str](), "", False
         for word in args:
-            if word.startswith("-"):
-                flag = (
-                    word if word.replace("-", "_") in ("__api_key", "__served_model_name") else None
-                )
-            elif has_model and flag and words[-1] != flag:
+            if awaits_value:
+                awaits_value = False
+            elif word.startswith("-"):
+                word = _spelt_out(word)
+                flag, equals, _ = _plain(word).partition("=")
+                awaits_value = flag in with_value and not equals
+            elif has_model and flag in _LISTS:
                 words.append(flag)
+            else:
+                has_model = True
             words.append(word)
         return super().parse_args(ctx, words)
+
+
+def _plain(flag: str) -> str:
+    return flag.replace("_", "-")
+
+
+def _spelt_out(word: str) -> str:
+    if word.startswith("-O") and word[2:]:
+        return f"--compilation-config={word[2:]}"
+    flag, equals, value = word.partition("=")
+    return _SHORT_FLAGS.get(flag, flag) + equals + value
 
 
 def _own(name: str, meaning: str, *spellings: str, **details: Any) -> Callable[[F], F]:
@@ -69,7 +93,9 @@ def _take_from_file(context: click.Context, options: dict[str, Any]) -> list[Ass
     document = read_yaml_mapping(path)
     parameters = {parameter.name: parameter for parameter in context.command.params}
     for key in list(document.value):
-        if (name := str(key).replace("-", "_")) not in _OWN:
+        if (name := str(key).replace("-", "_")) not in {*_OWN, *FOREIGN_FLAGS, "log_level"}:
+            if isinstance(value := document.value[key], str) and value[:1] not in "[{":
+                document.value[key] = setting_value(name, value)
             continue
         value, parameter = document.value.pop(key), parameters[name]
         keys = value if isinstance(value, list) and value else [value]
@@ -81,7 +107,7 @@ def _take_from_file(context: click.Context, options: dict[str, Any]) -> list[Ass
             continue
         values = value if parameter.multiple and isinstance(value, list) else [value]
         try:
-            if any(isinstance(item, dict | list) for item in values):
+            if name not in FOREIGN_FLAGS and any(isinstance(own, dict | list) for own in values):
                 raise click.BadParameter("it should be a single value")
             texts = list(map(str, values))
             options[name] = parameter.type_cast_value(
@@ -131,22 +157,26 @@ def _template(given: str | None) -> str | None:
 @_own("client_timeout", "Seconds that a client may take to send, or not read.", type=_SECONDS)
 @_own("stall_timeout", "Seconds without a step after which /health fails.", type=_SECONDS)
 @_own("shutdown_timeout", "Seconds that open requests get.", type=Number(0, 1e6))
-@_own("disable_log_requests", "Log no line for each.", "--disable_uvicorn_access_log", is_flag=True)
+@_own(
+    "disable_log_requests",
+    "Log no line for each.",
+    "--disable_uvicorn_access_log",
+    "--no_enable_log_requests",
+    is_flag=True,
+)
 @click.option("--log_level", type=click.Choice(list(LEVELS), case_sensitive=False))
 @setting_options
 @foreign_options
 @click.pass_context
-def serve(
-    context: click.Context, /, name: str | None, log_level: str | None, **options: Any
-) -> None:
+def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
     """Serve a model over OpenAI's HTTP API.
 
     Each top-level setting is a flag too, also by its name in vLLM or trtllm-serve.
     """
-    show_logs(log_level)
     if name and options["model"] not in (None, name):
         raise InputError(f"there are two models, {shown(name)} and --model; give one")
     from_file = _take_from_file(context, options)
+    show_logs(options.pop("log_level"))
     flags = take_foreign_flags(options) + from_flags([("MODEL", "model", name)])
     config, _ = take_configuration(options, flags, from_file)
     options["api_key"] = _api_keys(options["api_key"])

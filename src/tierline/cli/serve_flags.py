@@ -42,15 +42,27 @@ _IN_HELP = {
 }
 
 # These ask for what the server does anyway.
-_ALWAYS_ON = "enable_auto_tool_choice", "enable_prompt_tokens_details"
+_ALWAYS_ON = (
+    "enable_auto_tool_choice",
+    "enable_prompt_tokens_details",
+    "enable_request_id_headers",
+    "disable_fastapi_docs",
+    "disable_frontend_multiprocessing",
+)
+_VLLM_ONLY = "it tunes vLLM's own way of running a model"
 _NOT_APPLIED = {
     "swap_space": "kv_cache_config.host_cache_size sizes the host tier",
     "device": "--backend chooses the device",
     "uvicorn_log_level": "--log_level sets what is logged",
+    "max_log_len": "prompts are never logged",
+    "compilation_config": _VLLM_ONLY,
+    "max_seq_len_to_capture": _VLLM_ONLY,
 }
 _SWITCHES_NOT_APPLIED = {
     "disable_custom_all_reduce": "it tunes vLLM's own GPU kernels",
     "disable_log_stats": "statistics are in /metrics, and never in the log",
+    "async_scheduling": _VLLM_ONLY,
+    "enable_log_requests": "each request has a line by default, and prompts are never logged",
 }
 _TAGS_ONLY = "tool calls are read as JSON in <tool_call> tags"
 # The reason, and the values that ask for nothing else than the server does.
@@ -61,7 +73,17 @@ _REFUSED = {
     "distributed_executor_backend": (f"{NO_RAY} (see `tierline launch`)", "mp", "uni"),
     "cpu_offload_gb": ("weights are not offloaded", "0"),
     "lora_modules": (NO_LORA,),
+    "api_server_count": ("one process serves", "1"),
+    "scheduling_policy": ("requests start in order of arrival", "fcfs"),
+    "task": ("only text is generated", "auto", "generate"),
+    "runner": ("only text is generated", "auto", "generate"),
+    "chat_template_content_format": ("a template gets content as a string", "auto", "string"),
+    "root_path": ("have the proxy strip its prefix", ""),
+    "hf_token": ("set HF_TOKEN, which other users cannot see",),
 }
+_SWITCHES = *_ALWAYS_ON, *_SWITCHES_NOT_APPLIED, "enable_expert_parallel"
+# The flags that set no setting, and so are not known to the reader of YAML files.
+FOREIGN_FLAGS = frozenset({*_NOT_APPLIED, *_REFUSED, *_SWITCHES})
 
 
 def _is_switch(name: str) -> bool:
@@ -76,12 +98,11 @@ def foreign_options(command: F) -> F:
         shown: dict[str, Any] = {"help": FIELDS[name].description, "hidden": flag not in _IN_HELP}
         options.append(click.option(*spellings, default=None, metavar="VALUE", **shown))
     options += (click.option(f"--{flag}", hidden=True) for flag in _NOT_APPLIED | _REFUSED)
-    switches = *_ALWAYS_ON, *_SWITCHES_NOT_APPLIED, "enable_expert_parallel"
-    options += (click.option(f"--{flag}", is_flag=True, hidden=True) for flag in switches)
+    options += (click.option(f"--{flag}", is_flag=True, hidden=True) for flag in _SWITCHES)
     return with_options(options)(command)
 
 
-def _value(flag: str, given: Any) -> Any:
+def setting_value(flag: str, given: Any) -> Any:
     if not isinstance(given, str):
         return given
     if flag in ("max_model_len", "max_num_batched_tokens"):
@@ -106,7 +127,8 @@ def take_foreign_flags(options: dict[str, Any]) -> list[Assignment]:
     for flag in _ALWAYS_ON:
         del options[flag]
     assignments = from_flags(
-        (f"--{flag}", name, _value(flag, options.pop(flag))) for flag, name in _SETTINGS.items()
+        (f"--{flag}", name, setting_value(flag, options.pop(flag)))
+        for flag, name in _SETTINGS.items()
     )
     others = from_flags((flag, name, options[flag[2:]]) for flag, name in SETTING_FLAGS.items())
     first: dict[str, Assignment] = {}

@@ -38,6 +38,7 @@ class Request:
     started: int = 0  # when it last started, in microseconds
     resumed: bool = False
     loading: bool = False  # blocks are on their way from disk
+    held: bool = False  # it may not be scheduled, since its next draw is not ready
     finished: bool = False
 
     def __post_init__(self) -> None:

@@ -64,7 +64,8 @@ class Scheduler:
             if len(spans) == most_spans:
                 break
             outstanding = len(request.tokens) - request.scheduled
-            if outstanding == 0 or request.loading or request.id not in self.running:
+            waits = request.loading or request.held
+            if outstanding == 0 or waits or request.id not in self.running:
                 continue
             if (count := self._share(outstanding, budget)) and self._make_room(request):
                 spans.append(self._take(request, count))
@@ -157,7 +158,7 @@ class Scheduler:
             if len(spans) == most_spans:
                 break
             match = self.cache.match(request)
-            if match.missing and match.missing[0] in coming:
+            if request.held or (match.missing and match.missing[0] in coming):
                 continue
             wanted = self._blocks_wanted(request)
             if not budget or wanted - pool.count_held(match.keys) > pool.available - promised:

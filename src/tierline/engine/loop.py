@@ -10,6 +10,7 @@ from tierline.core.counters import Counters
 from tierline.core.plan import Plan, Span
 from tierline.core.scheduler import Scheduler
 from tierline.core.transfers import Transfer
+from tierline.engine.guidance import Guidance
 from tierline.engine.job import Job, Update
 from tierline.storage import disk
 
@@ -49,12 +50,13 @@ class Engine:
         self.scheduler = scheduler
         self.backend = backend
         self._move = move
-        self.wake: Callable[[], None] = lambda: None  # called, on any thread, when a load is done
+        self.wake: Callable[[], None] = lambda: None  # called, on any thread, when a wait is over
         self.observers: list[Callable[[StepRecord], None]] = []
         self.jobs: dict[int, Job] = {}
         self._vocab_size = vocab_size
         self._flights: deque[_Flight] = deque()
         self._loaded: deque[tuple[int, int]] = deque()
+        self.guidance = Guidance(scheduler.policy.max_batch_size, lambda: self.wake())
 
     def add(self, job: Job) -> None:
         self.jobs[job.request.id] = job
@@ -75,6 +77,9 @@ class Engine:
         self._tell_time()
         while self._loaded:
             self.scheduler.finish_load(*self._loaded.popleft())
+        for request, error in self.guidance.take_done():
+            if error:
+                self.abort(request.id, error)
         plan = self.scheduler.schedule()
         self._transfer()
         if plan.spans:
@@ -114,6 +119,9 @@ class Engine:
         for span, own in zip(plan.spans, outcomes, strict=True):
             if own and (job := self.jobs.get(span.request_id)):
                 self._report(job, span, own)
+        going_on = (self.jobs[request_id] for request_id in sampled if request_id in self.jobs)
+        if guided := [(job.request, job.guide) for job in going_on if job.guide]:
+            self.guidance.start(guided)
 
         if self.observers:
             record = StepRecord(
@@ -158,8 +166,6 @@ class Engine:
         elif request.finished:
             stopped = outcomes[-1][0] in request.stop_tokens
             update = Update(*outcomes[-1], prompt_scores, "stop" if stopped else "length")
-        elif job.guide and (error := job.guide.advance(outcomes[-1][0])):
-            update = Update(*outcomes[-1], prompt_scores, "error", error)
         else:
             update = Update(*outcomes[-1], prompt_scores)
         if job.listener(update) or update.finish_reason:

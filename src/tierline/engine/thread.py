@@ -107,6 +107,7 @@ class EngineThread:
             logger.debug("The engine failed", exc_info=True)
             known = isinstance(error, EngineError)
             self.fail(str(error) if known else f"the engine failed: {error!r}")
+        self.engine.guidance.close()
         farewell = Update(finish_reason="error" if self.failure else "abort", error=self.failure)
         self._take_commands(wait=False)
         while self.engine.jobs:

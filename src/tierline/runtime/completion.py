@@ -1,6 +1,6 @@
 """Collects one completion's tokens, text and scores from the engine's updates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tierline.backends.interface import Score
 from tierline.config.sampling import SamplingParams
@@ -9,10 +9,18 @@ from tierline.outputs import CompletionOutput, FinishReason, Logprob
 from tierline.text.detokenizer import Detokenizer, StopText
 from tierline.text.tokenizer import Tokenizer
 
+# Takes each new piece of an output's text, and says whether the output is to stop there.
+Ending = Callable[[str], bool]
+
 
 class Completion:
     def __init__(
-        self, index: int, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        index: int,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        ending: Ending | None,
     ) -> None:
         self.token_ids: list[int] = []
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
@@ -21,6 +29,7 @@ class Completion:
         self._index = index
         self._params = params
         self._tokenizer = tokenizer
+        self._ending = ending
         self._stop_reason: str | int | None = None
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
@@ -50,6 +59,8 @@ class Completion:
         may_stop = token is not None and len(self.token_ids) > params.min_tokens
         if (stop := self._text.append(piece, may_stop)) is not None:
             self.finish_reason, self._stop_reason = "stop", stop
+        elif self._ending and self._ending(piece) and may_stop:
+            self.finish_reason = "stop"
 
     def output(self, previous: CompletionOutput | None) -> CompletionOutput:
         text = self._text.text if self.finish_reason else self._text.settled()

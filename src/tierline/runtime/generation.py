@@ -13,7 +13,7 @@ from tierline.core.request import Request
 from tierline.engine.job import Job, Update
 from tierline.outputs import RequestOutput
 from tierline.runtime.assembly import Runtime
-from tierline.runtime.completion import Completion
+from tierline.runtime.completion import Completion, Ending
 from tierline.runtime.reuse import SHARED, Reuse
 
 
@@ -33,6 +33,7 @@ class Generation:
         streaming: bool = False,
         on_progress: Callable[[], None] | None = None,
         reuse: Reuse = SHARED,
+        make_ending: Callable[[], Ending] | None = None,
     ) -> None:
         """`params` come from `Model.complete`. `on_progress` is called on the engine's thread."""
         self._runtime, self._tokens, self._params, self._prompt = runtime, tokens, params, prompt
@@ -42,7 +43,10 @@ class Generation:
         self._wakers = [on_progress] if on_progress else []
         self._open = params.n
         tokenizer = runtime.model.tokenizer if params.detokenize else None
-        self._completions = [Completion(i, tokens, params, tokenizer) for i in range(params.n)]
+        self._completions = [
+            Completion(i, tokens, params, tokenizer, make_ending() if make_ending else None)
+            for i in range(params.n)
+        ]
 
         room = runtime.max_seq_len - len(tokens)
         stop_tokens = runtime.model.stop_tokens(params)

@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from tierline.server.errors import ApiError
+from tierline.server.options import MAX_NESTING
+from tierline.server.parsing import is_too_deep
 from tierline.server.schemas import ChatRequest, Message, TokenizeRequest
 from tierline.server.tool_calls import CLOSE_TAG, OPEN_TAG
 from tierline.text.chat import ChatTemplate, with_plain_content
@@ -29,13 +31,17 @@ def _plain(message: Message, source: str) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(message)
     if message.role == "developer" and "developer" not in source:
         fields["role"] = "system"
+    if message.role == "assistant":
+        fields.setdefault("content", "")
     if not message.tool_calls:
         fields.pop("tool_calls", None)
     for call in fields.get("tool_calls", ()):
         # Templates expect an object, and would quote the text a second time.
         if isinstance(arguments := call["function"]["arguments"], str):
-            with contextlib.suppress(ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(arguments or "{}")
+            if is_too_deep(arguments.encode()):
+                raise ApiError(f"arguments are nested more than {MAX_NESTING} deep", "messages")
+            with contextlib.suppress(msgspec.DecodeError, ValueError):
+                call["function"]["arguments"] = msgspec.json.decode(arguments or "{}")
     return dict(with_plain_content(fields))
 
 

@@ -66,9 +66,9 @@ class Exchange(Response):
     def _submit(self) -> None:
         service, order, request = self._service, self._order, self._order.request
         wake, reuse = partial(service.wake, self._changed), Reuse(request.cache_salt)
+        how = request.stream, wake, reuse, order.make_ending
         generations = [
-            Generation(service.runtime, p.tokens, order.params, None, request.stream, wake, reuse)
-            for p in order.prompts
+            Generation(service.runtime, p.tokens, order.params, None, *how) for p in order.prompts
         ]
         jobs = jobs_of(generations)
         for index, job in enumerate(jobs):

@@ -24,6 +24,7 @@ from tierline.runtime.assembly import Runtime
 from tierline.runtime.model import Model
 from tierline.server.app import build_app
 from tierline.server.options import ServerOptions
+from tierline.server.protocol import PlainHttp
 from tierline.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class _Server(uvicorn.Server):
         options = service.options
         config = uvicorn.Config(
             build_app(service),
-            http="httptools",
+            http=PlainHttp,
             ws="none",
             lifespan="off",
             log_config=None,

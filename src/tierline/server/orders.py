@@ -12,6 +12,7 @@ from msgspec import UNSET
 from tierline.config.sampling import SamplingParams
 from tierline.errors import InputError, shown
 from tierline.runtime.assembly import Runtime
+from tierline.runtime.completion import Ending
 from tierline.server import grammars
 from tierline.server.conversation import Conversations
 from tierline.server.errors import ApiError
@@ -26,7 +27,7 @@ from tierline.server.schemas import (
     Sampling,
     TokenizeRequest,
 )
-from tierline.server.tool_calls import CLOSE_TAG, OPEN_TAG, CallLines, CallReader, TaggedCalls
+from tierline.server.tool_calls import OPEN_TAG, CallLines, CallReader, TaggedCalls
 from tierline.text.grammar import Guide, Vocabulary
 from tierline.text.tokenizer import Tokenizer
 
@@ -48,6 +49,7 @@ class Order:
     params: SamplingParams
     guides: list[Guide] = field(default_factory=list)  # one for each choice, or none
     call_reader: Callable[[], CallReader] | None = None
+    make_ending: Callable[[], Ending] | None = None
     spellings: Spellings | None = None  # if the reply has scores
 
     @property
@@ -210,6 +212,8 @@ class Orders:
         stops = order.params.stop or set(order.params.stop_token_ids) - self._model.end_tokens
         if stops and not free_text:
             raise ApiError(f"a stop would cut short what {param} asks for; drop it", "stop")
+        if order.params.include_stop_str_in_output and not free_text:
+            raise ApiError(f"an end token is no part of {param}", "include_stop_str_in_output")
         if order.params.ignore_eos or order.params.min_tokens:
             raise ApiError(f"{param} ends the output, so drop ignore_eos and min_tokens", param)
         if len(grammar.encode()) > MAX_SCHEMA_BYTES:
@@ -249,9 +253,10 @@ class Orders:
         tokenizer, params = self._tokenizer("tools"), order.params
         if OPEN_TAG not in tokenizer.decode(tokenizer.encode(OPEN_TAG, False)):
             params.skip_special_tokens = False
-        if not request.parallel_tool_calls:
-            params.stop = [*params.stop, CLOSE_TAG]
-        order.call_reader = partial(TaggedCalls, {function.name for function in functions})
+        names, single = {function.name for function in functions}, not request.parallel_tool_calls
+        order.call_reader = partial(TaggedCalls, names, single)
+        if single:
+            order.make_ending = lambda: TaggedCalls(names, single).ends_with
 
 
 def is_quick(request: Request) -> bool:

@@ -67,7 +67,7 @@ async def read_body(request: HttpRequest, options: ServerOptions) -> bytes:
     return bytes(body)
 
 
-def _is_too_deep(body: bytes) -> bool:
+def is_too_deep(body: bytes) -> bool:
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return False
     codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
@@ -103,7 +103,7 @@ def _complaint(error: msgspec.ValidationError) -> ApiError:
 
 def parse(body: bytes, kind: type[R]) -> R:
     """Null stands for a field's default."""
-    if _is_too_deep(body):
+    if is_too_deep(body):
         raise ApiError(f"the body is nested more than {MAX_NESTING} deep")
     try:
         given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))

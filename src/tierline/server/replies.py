@@ -72,7 +72,8 @@ class _ChatChoice(_Choice):
         message: Json = {"content": text} if self._begun else {"role": "assistant", "content": text}
         if self._reader:
             content, pieces = self._reader.read(text, self._ended)
-            message["content"] = content or (None if pieces or stream else "")
+            is_empty = self._ended and not (pieces or self._calls)
+            message["content"] = content or ("" if is_empty else None)
             if pieces:
                 message["tool_calls"] = [self._call(piece, stream) for piece in pieces]
             if self._calls and choice["finish_reason"] == "stop":

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from tierline.config.foreign import NO_IMAGES
 from tierline.server.options import MAX_LISTED_TOKENS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 30)]
@@ -78,6 +79,7 @@ class ToolCall(Struct):
 class TextPart(Struct):
     type: Literal["text"]
     text: str
+    image_url: None = None
 
 
 class Message(Struct, omit_defaults=True):
@@ -89,6 +91,14 @@ class Message(Struct, omit_defaults=True):
     reasoning_content: str | None = None
     audio: None = None
     function_call: None = None
+    images: list[Any] | None = None  # Ollama's
+    prefix: bool | None = None  # Mistral's and DeepSeek's
+
+    def __post_init__(self) -> None:
+        if self.images:
+            raise ValueError(NO_IMAGES)
+        if self.prefix:
+            raise ValueError("prefix is not supported; use /v1/completions to continue a text")
 
 
 _Messages = Annotated[

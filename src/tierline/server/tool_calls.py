@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
+_STRING_OR_CLOSE = re.compile(rf'"(?:\\.|[^"\\\n])*+("?)|{CLOSE_TAG}')
 _HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": ')
 
 
@@ -57,17 +58,18 @@ class CallLines:
 class TaggedCalls:
     """For free text with calls between tags. Tags around anything else stay text."""
 
-    def __init__(self, names: Collection[str]) -> None:
-        self._names = names
+    def __init__(self, names: Collection[str], single: bool = False) -> None:
+        """If `single`, the output ends with its first call."""
+        self._names, self._single, self._ended = names, single, False
         self._held = ""
         self._after_call = False
 
     def read(self, text: str, last: bool) -> tuple[str, list[CallPiece]]:
         rest, content, calls = self._held + text, "", []
-        while True:
+        while not self._ended:
             rest = rest.lstrip() if self._after_call else rest
             before, opened, inside = rest.partition(OPEN_TAG)
-            body, closed, after = inside.partition(CLOSE_TAG)
+            body, closed, after = _split_at_close(inside, last)
             if not (opened and (closed or last)):
                 break
             call = self._call(body)
@@ -75,12 +77,18 @@ class TaggedCalls:
             if call:
                 calls.append(call)
             content += before.rstrip() if call else before + opened + body + closed
-            rest = after
+            rest, self._ended = after, self._single and bool(calls)
+        else:
+            return content, calls
         # Whitespace next to a call is not content.
         ready = rest if last else (before if opened else _without_partial_tag(rest)).rstrip()
         self._held = rest[len(ready) :]
         self._after_call &= not ready
         return content + ready, calls
+
+    def ends_with(self, text: str) -> bool:
+        self.read(text, last=False)
+        return self._ended
 
     def _call(self, body: str) -> CallPiece | None:
         call = _decoded(body)
@@ -91,6 +99,18 @@ class TaggedCalls:
         if name not in self._names or not isinstance(arguments, dict):
             return None
         return CallPiece(name, json.dumps(arguments, ensure_ascii=False))
+
+
+def _split_at_close(text: str, last: bool) -> tuple[str, str, str]:
+    """As `partition`, but a tag within a JSON string is part of that."""
+    start = 0
+    while found := _STRING_OR_CLOSE.search(text, start):
+        if found[0] == CLOSE_TAG:
+            return text[: found.start()], CLOSE_TAG, text[found.end() :]
+        if not (found[1] or last or "\n" in text[found.end() :]):
+            break  # the string may yet be closed
+        start = found.end() if found[1] else found.start() + 1
+    return text, "", ""
 
 
 def _without_partial_tag(text: str) -> str:

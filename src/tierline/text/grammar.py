@@ -3,13 +3,15 @@
 import copy
 import json
 import re
+import threading
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import tokenizers
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tierline.errors import InputError
+from tierline.text.json_schema import enforceable
 from tierline.text.tokenizer import Tokenizer
 
 # With free whitespace, a model can pad its JSON until it runs out of tokens. These also replace a
@@ -17,23 +19,10 @@ from tierline.text.tokenizer import Tokenizer
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def _check_exact(value: Any, is_literal: bool = False) -> None:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            _check_exact(
-                inner, is_literal or (key in ("const", "enum") and not isinstance(inner, dict))
-            )
-    elif isinstance(value, list):
-        for inner in value:
-            _check_exact(inner, is_literal)
-    elif is_literal and isinstance(value, int) and abs(value) > 1 << 53:
-        raise InputError("a schema's constant is over 2^53, and would be rounded; make it a string")
-
-
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right side of a Lark rule for JSON on one line."""
-    _check_exact(schema)
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, ensure_ascii=False)}"
+    own = {**enforceable(schema), "x-guidance": _JSON_OPTIONS}
+    return f"%json {json.dumps(own, ensure_ascii=False)}"
 
 
 def _brief(error: str) -> str:
@@ -78,18 +67,29 @@ def _without_leading_space(part: Any) -> Any:
     return {key: off.get(key, _without_leading_space(value)) for key, value in part.items()}
 
 
+class _Consumer(threading.local):
+    """llguidance keeps the GIL while a matcher takes a token, unless two do so at once."""
+
+    def __init__(self, tokens: LLTokenizer) -> None:
+        self._executor, self._dead_matcher = LLExecutor(1), LLMatcher(tokens, "", log_level=0)
+
+    def consume(self, matcher: LLMatcher, token: int) -> None:
+        self._executor.consume_token_par([(matcher, token), (self._dead_matcher, token)])
+
+
 class Guide:
     """One output's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher, self._mask_bytes = matcher, -(-vocab_size // 8)
+    def __init__(self, matcher: LLMatcher, vocab_size: int, consumer: _Consumer) -> None:
+        self._matcher, self._mask_bytes, self._consumer = matcher, -(-vocab_size // 8), consumer
+        self.family = object()  # which its forks share
         self.mask = b""  # as a Draw takes it
         if error := self._look_ahead():
             raise InputError(error)
 
     def advance(self, token: int) -> str | None:
         """Returns an error if the output cannot go on."""
-        self._matcher.consume_token(token)
+        self._consumer.consume(self._matcher, token)
         error = self._look_ahead()
         return error and f"the grammar cannot be followed further: {error}"
 
@@ -116,7 +116,7 @@ class Vocabulary:
             self._tokens = LLTokenizer(TokenizerWrapper(table), eos_token=ends)
         except ValueError as error:
             raise InputError(f"llguidance cannot read this tokenizer: {error}") from None
-        self._bytes = table.tokens
+        self._bytes, self._consumer = table.tokens, _Consumer(self._tokens)
         self._special = {table.tokens[token] for token in table.special_token_ids}
 
     def bytes_of(self, token: int) -> bytes:
@@ -131,4 +131,5 @@ class Vocabulary:
             raise InputError("the model has no end token with which to close the output")
         limits = LLParserLimits(verbose_errors=False)
         grammar = LLMatcher.grammar_from_lark(lark)
-        return Guide(LLMatcher(self._tokens, grammar, log_level=0, limits=limits), self._size)
+        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
+        return Guide(matcher, self._size, self._consumer)
