@@ -21,8 +21,10 @@ def allowed(guide):
 def spelt(vocabulary, schema, end):
     """What the grammar makes of always taking the last token that it allows."""
     guide, text = vocabulary.guide(grammars.for_answer(schema)), b""
+    twin = guide.fork()
     while (token := allowed(guide)[-1]) != end:
-        assert guide.advance(token) is None
+        assert guide.advance(token) is twin.advance(token, release_gil=True) is None
+        assert guide.mask == twin.mask
         text += vocabulary.bytes_of(token)
     return json.loads(text)
 

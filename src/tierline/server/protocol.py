@@ -28,6 +28,7 @@ class _Parser:
 
     def _start(self) -> None:
         self._parser = httptools.HttpRequestParser(self._protocol)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
 
     def _plain_head(self) -> bytes:
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import tokenizers
@@ -14,6 +15,7 @@ from tierline.errors import InputError
 from tierline.text.json_schema import enforceable
 from tierline.text.tokenizer import Tokenizer
 
+_LARGE_GRAMMAR = 4096  # characters. A token's cost can grow with the cube of a schema's size
 # With free whitespace, a model can pad its JSON until it runs out of tokens. These also replace a
 # schema's own options, with which it could have keywords ignored.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -77,19 +79,32 @@ class _Consumer(threading.local):
         self._executor.consume_token_par([(matcher, token), (self._dead_matcher, token)])
 
 
+@dataclass(eq=False)
+class Family:
+    """What a guide shares with its forks."""
+
+    is_large: bool  # so that a single token could take long, however quick the others were
+    was_slow: bool = False
+
+
 class Guide:
     """One output's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, consumer: _Consumer) -> None:
+    def __init__(
+        self, matcher: LLMatcher, vocab_size: int, consumer: _Consumer, family: Family
+    ) -> None:
         self._matcher, self._mask_bytes, self._consumer = matcher, -(-vocab_size // 8), consumer
-        self.family = object()  # which its forks share
+        self.family = family
         self.mask = b""  # as a Draw takes it
         if error := self._look_ahead():
             raise InputError(error)
 
-    def advance(self, token: int) -> str | None:
+    def advance(self, token: int, release_gil: bool = False) -> str | None:
         """Returns an error if the output cannot go on."""
-        self._consumer.consume(self._matcher, token)
+        if release_gil:
+            self._consumer.consume(self._matcher, token)
+        else:
+            self._matcher.consume_token(token)
         error = self._look_ahead()
         return error and f"the grammar cannot be followed further: {error}"
 
@@ -132,4 +147,4 @@ class Vocabulary:
         limits = LLParserLimits(verbose_errors=False)
         grammar = LLMatcher.grammar_from_lark(lark)
         matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
-        return Guide(matcher, self._size, self._consumer)
+        return Guide(matcher, self._size, self._consumer, Family(len(lark) > _LARGE_GRAMMAR))
