@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from tests.bench.workloads import chats, public, trace_row, write_rows
 from tests.checkpoints import TOKEN_BYTES, write_config
 from tierline.bench.planning.blocks import engine_curve, trace_curve
-from tierline.bench.planning.calibration import _fit
+from tierline.bench.planning.calibration import Rates, _fit
+from tierline.bench.planning.prediction import Predictor
+from tierline.bench.planning.tiers import TierBlocks
 from tierline.bench.sample import Sample, TracePrompt, Vocabulary
 
 WORDS = Vocabulary(50_000, set())
@@ -165,6 +167,15 @@ def test_a_block_is_as_large_as_the_backend_makes_it(plan, bench, flags):
     rows = write_rows([trace_row(5)])
     ran = bench("--dataset", rows, *flags).report["kv_cache"]["block_bytes"]
     assert plan(rows, *flags).report["block_bytes"] == ran
+
+
+def test_each_new_block_costs_a_write_to_the_disk():
+    prompts = (TracePrompt([1], row, 10, 8, 1, WORDS) for row in range(3))
+    predictor = Predictor([Sample(prompt, 3, "") for prompt in prompts], block_tokens=4)
+    predictor.rates = Rates(*[0] * 7, disk_write=1, probe_tokens=1)
+    assert predictor.predict(TierBlocks(99))["predicted_seconds"] == 0
+    on_disk = predictor.predict(TierBlocks(3, 0, 99))
+    assert (on_disk["predicted_seconds"], on_disk["predicted_seconds_saved"]) == (5, -5)
 
 
 def test_costs_are_fitted_and_never_negative():

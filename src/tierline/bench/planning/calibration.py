@@ -24,6 +24,7 @@ from tierline.runtime.tier_state import TierState
 _LONGEST_PROBE, _PROBE_OUTPUT = 4096, 16
 # A shared machine's speed drifts over seconds, so the probes are spread over many.
 _LEAST_ROUNDS, _MOST_ROUNDS, _PROBING_SECONDS = 2, 20, 20
+_WRITING_PROBE, _WRITING_SECONDS = 256, 10
 _FLUSH_SECONDS = 30
 _LOAD = Load(SamplingParams(temperature=0, end_id=-1, detokenize=False), 1, streaming=True)
 
@@ -41,6 +42,7 @@ class Rates:
     output_pair: float
     host_block: float  # to swap it with one of the first tier
     disk_block: float
+    disk_write: float  # what writing a block in the background takes from the requests
     probe_tokens: int
 
     def compute_seconds(self, inputs: Counts, cached: Counts, outputs: Counts) -> float:
@@ -109,6 +111,18 @@ class _Prober:
         extras = (median(m.latency for m in own) - at_hand for own in (from_host, from_disk))
         return [max(0, extra) / 1e9 / max(1, blocks) for extra in extras]
 
+    def write_cost(self, length: int, outputs: int, size: int) -> float:
+        """A prompt that is kept against one that is not. Its writes may slow the next too."""
+        extras, deadline = list[float](), time.monotonic() + _WRITING_SECONDS
+        while len(extras) < (_MOST_ROUNDS if time.monotonic() < deadline else _LEAST_ROUNDS):
+            kept, private = (
+                self.run(3 + len(extras), length, outputs, reuse).latency
+                + self.run(0, 1, outputs, PRIVATE).latency
+                for reuse in (SHARED, PRIVATE)
+            )
+            extras.append(kept - private)
+        return max(0, median(extras)) / 1e9 / max(1, (length + outputs - 1) // size)
+
 
 def calibrate(sizing: Sizing, model: Model, longest: int) -> Rates:
     """`longest` is the most tokens in a request, with its output."""
@@ -121,5 +135,6 @@ def calibrate(sizing: Sizing, model: Model, longest: int) -> Rates:
         prober = _Prober(runtime)
         costs = prober.compute_costs(length, outputs)
         host, disk = prober.load_costs(length, size)
+        write = prober.write_cost(min(length, max(size, _WRITING_PROBE)), outputs, size)
     step, token, pair, output_token, output_pair = costs
-    return Rates(step, token, pair, output_token, output_pair, host, disk, length)
+    return Rates(step, token, pair, output_token, output_pair, host, disk, write, length)

@@ -52,7 +52,10 @@ class Predictor:
         seconds = rates.compute_seconds(self._inputs, hits * self._size, self._outputs)
         seconds += rates.host_block * (in_memory - first).sum()
         seconds += rates.disk_block * (hits - in_memory).sum()
+        kept = (self._inputs + self._outputs - 1) // self._size
+        if tiers.disk:
+            seconds += rates.disk_write * (kept - hits).sum()
         if tiers.host:  # any other block that enters a full first tier costs half a swap
-            entered = ((self._inputs + self._outputs - 1) // self._size - in_memory).sum()
+            entered = (kept - in_memory).sum()
             seconds += rates.host_block / 2 * max(0, entered - tiers.primary)
         return float(seconds)
