@@ -16,15 +16,14 @@ Guided = tuple[Request, Guide]
 
 
 class Guidance:
-    """Belongs to the engine's thread, but for `wake`."""
+    """Belongs to the engine's thread."""
 
-    def __init__(self, most_requests: int, wake: Callable[[], None]) -> None:
+    def __init__(self, most_requests: int) -> None:
         self._workers = ThreadPoolExecutor(most_requests, "tierline-grammar")
-        self._wake = wake
         self._done: deque[tuple[Request, str | None]] = deque()
         self._closed = False
 
-    def start(self, guided: Iterable[Guided]) -> None:
+    def start(self, guided: Iterable[Guided], wake: Callable[[], None]) -> None:
         """Each guide takes its request's last token. The request is held until `take_done`."""
         families = defaultdict[Family, deque[Guided]](deque)
         for request, guide in guided:
@@ -36,6 +35,7 @@ class Guidance:
                 self._advance(family, choices, beside=False)
             if choices:
                 handed_over.append(self._workers.submit(self._advance, family, choices, True))
+                handed_over[-1].add_done_callback(lambda _: wake())
         if handed_over:
             wait(handed_over, _WAIT_SECONDS)
 
@@ -62,5 +62,3 @@ class Guidance:
                     error = f"the grammar failed: {fault!r}"
             family.was_slow = time.perf_counter() - started > _QUICK_SECONDS
             self._done.append((request, error))
-        if beside:
-            self._wake()

@@ -56,7 +56,7 @@ class Engine:
         self._vocab_size = vocab_size
         self._flights: deque[_Flight] = deque()
         self._loaded: deque[tuple[int, int]] = deque()
-        self.guidance = Guidance(scheduler.policy.max_batch_size, lambda: self.wake())
+        self.guidance = Guidance(scheduler.policy.max_batch_size)
 
     def add(self, job: Job) -> None:
         self.jobs[job.request.id] = job
@@ -121,7 +121,7 @@ class Engine:
                 self._report(job, span, own)
         going_on = (self.jobs[request_id] for request_id in sampled if request_id in self.jobs)
         if guided := [(job.request, job.guide) for job in going_on if job.guide]:
-            self.guidance.start(guided)
+            self.guidance.start(guided, self.wake)
 
         if self.observers:
             record = StepRecord(
