@@ -64,6 +64,7 @@ def test_each_run_on_a_server_has_a_salt_of_its_own(sweep, mock):
     done = sweep(*flags, "--cache_state=warm")
     assert done.status == 0 and "may ignore the salts" in done.out
     salts = [request["cache_salt"] for request in mock.requests if request["max_tokens"] > 1]
+    assert len(mock.requests) == len(salts) + 4  # one probe of two requests for each run
     assert salts == [salts[0]] * 12 + [salts[-1]] * 12 and salts[0] != salts[-1]
     assert not any("secret" in path.read_text() for path in Path("sweep").rglob("*.*"))
 

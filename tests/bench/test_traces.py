@@ -97,7 +97,10 @@ def test_traces_as_people_save_them(read, form):
         (with_times("59:59.3", "00:01.8"), ":2: the time '59:59.3'"),
         (with_times("01/02/2023 10:00", "02/02/2023 10:00"), ":3: .*which is the month"),
         (with_times(1, "nan"), ":3: the time 'nan'"),
-        (f"# a note\n{json.dumps(trace_row(1))}", ":1: .*a JSON object.*with '# a note'"),
+        (
+            f"# a note\n{json.dumps(trace_row(1))}",
+            ":1: the file should be .* each row must be a JSON object.* starts with '# a note'",
+        ),
         (AZURE.partition("\n")[2] + AZURE, ":1: this row looks like data"),
         (with_times("23-11-16 23:59:59", "23-11-17 00:00:01"), ":2: the time '23-11-16"),
         ([{"conversations": [], "media_paths": ["a"]}], ":1: images"),

@@ -77,6 +77,8 @@ def test_https_with_open_metrics_from_a_file(own_server, tmp_path):
         (["--enable-lora"], "LoRA is not supported"),
         (["--data-parallel-size=2"], "one server for each replica"),
         (["-dp", "2", "-O3", "-q", "int8", "--task=generate"], "one server for each replica"),
+        (["-q", "int3"], "quantization cannot be 'int3'"),
+        (["-q=int3"], "quantization cannot be 'int3'"),
         (["--tool-call-parser=mistral"], "<tool_call>"),
         (["--tp_size=2", "-tp", "4"], "both set tensor_parallel_size"),
         (["--max-model-len=1"], "--max_model_len: max_seq_len cannot be"),

@@ -96,7 +96,7 @@ def _started(benchmark: Benchmark) -> Iterator[Run]:
         elif apart := apart and bool(b.config.value(DISK_BYTES)):
             b = replace(b, config=stack.enter_context(scratch_tier(b.config)))
         if state == "primed" and apart:
-            _finish(_start(replace(b, warmup=0), salt, apart), lambda: None)
+            _finish(_start(replace(b, warmup=0, cache_state=None), salt, apart), lambda: None)
         yield _start(b, salt, apart)
 
 
@@ -133,7 +133,7 @@ def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
         not_applied["--time_scale"] = "the requests do not arrive at the trace's times"
     if b.cache_state in ("warm", "primed") and not (b.endpoint or b.config.value(DISK_BYTES)):
         not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
-    if salt and server.ignores_salts(load):
+    if salt and b.cache_state and server.ignores_salts(load):
         salt = None
         not_applied["--cache_state"] = "the server ignores cache_salt; restart it instead"
     for name, reason in not_applied.items():

@@ -132,8 +132,8 @@ def _converted(
         return "it has no input or no output"
     tokens = tokenizer.encode(text)
     later = given[1:] if isinstance(given, list) else []
-    longest = len(tokens) + sum(outputs + len(tokenizer.encode(turn, False)) for turn in later)
-    if source.max_input_len and longest > source.max_input_len:
+    growth = (outputs + len(tokenizer.encode(turn, False)) for turn in later)
+    if source.max_input_len and len(tokens) + sum(growth) > source.max_input_len:
         return "it is over --max-input-len"
     if isinstance(given, list):
         return {"turns": [text, *later], "output_tokens": outputs}

@@ -37,7 +37,6 @@ from tierline.textfile import read_text
 _KEY_VARIABLES = "TIERLINE_API_KEY", "VLLM_API_KEY"
 _OWN = {field.name: field.default for field in dataclasses.fields(ServerOptions)}
 _LISTS = "--api-key", "--served-model-name"
-_SHORT_FLAGS = {"-q": "--quantization", "-dp": "--data-parallel-size", "-O": "--compilation-config"}
 _SECONDS = Number(0, 1e6, min_open=True)
 
 
@@ -52,7 +51,7 @@ class _Serve(Command):
             if awaits_value:
                 awaits_value = False
             elif word.startswith("-"):
-                word = _spelt_out(word)
+                word = re.sub("^-q(?==|$)", "--quantization", word)  # click misreads -q=int8
                 flag, equals, _ = _plain(word).partition("=")
                 awaits_value = flag in with_value and not equals
             elif has_model and flag in _LISTS:
@@ -65,13 +64,6 @@ class _Serve(Command):
 
 def _plain(flag: str) -> str:
     return flag.replace("_", "-")
-
-
-def _spelt_out(word: str) -> str:
-    if word.startswith("-O") and word[2:]:
-        return f"--compilation-config={word[2:]}"
-    flag, equals, value = word.partition("=")
-    return _SHORT_FLAGS.get(flag, flag) + equals + value
 
 
 def _own(name: str, meaning: str, *spellings: str, **details: Any) -> Callable[[F], F]:

@@ -31,7 +31,12 @@ _SETTINGS = {
     for flag, name in ({name: name for name in FIELDS} | ALIASES | _TRTLLM_NAMES).items()
     if "." not in flag and f"--{flag}" not in SETTING_FLAGS and name not in BLOCKS
 }
-_SHORT = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp"}
+_SHORT = {
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "compilation_config": "-O",
+}
 _IN_HELP = {
     "revision",
     "tokenizer",
@@ -90,14 +95,21 @@ def _is_switch(name: str) -> bool:
     return types_of(FIELDS[name]) == [bool] or off_values_of(FIELDS[name]) == [False]
 
 
+def _names(flag: str, spelling: str) -> list[str]:
+    return [spelling, *([_SHORT[flag]] if flag in _SHORT else []), flag]
+
+
 def foreign_options(command: F) -> F:
     options: list[Callable[[F], F]] = []
     for flag, name in _SETTINGS.items():
         spelling = f"--{flag}/--no_{flag}" if _is_switch(name) else f"--{flag}"
-        spellings = [spelling, *([_SHORT[flag]] if flag in _SHORT else []), flag]
         shown: dict[str, Any] = {"help": FIELDS[name].description, "hidden": flag not in _IN_HELP}
-        options.append(click.option(*spellings, default=None, metavar="VALUE", **shown))
-    options += (click.option(f"--{flag}", hidden=True) for flag in _NOT_APPLIED | _REFUSED)
+        options.append(
+            click.option(*_names(flag, spelling), default=None, metavar="VALUE", **shown)
+        )
+    options += (
+        click.option(*_names(flag, f"--{flag}"), hidden=True) for flag in _NOT_APPLIED | _REFUSED
+    )
     options += (click.option(f"--{flag}", is_flag=True, hidden=True) for flag in _SWITCHES)
     return with_options(options)(command)
 

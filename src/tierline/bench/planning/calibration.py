@@ -1,7 +1,7 @@
 """Measures what tokens and blocks cost on this machine, for one request at a time."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -65,6 +65,14 @@ def _fit(terms: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[flo
     return list(map(float, costs))
 
 
+def _rounds(seconds: float) -> Iterator[int]:
+    deadline = time.monotonic() + seconds
+    for number in range(_MOST_ROUNDS):
+        if number >= _LEAST_ROUNDS and time.monotonic() >= deadline:
+            return
+        yield number
+
+
 class _Prober:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._vocabulary = runtime, Vocabulary.within(runtime.model)
@@ -82,9 +90,9 @@ class _Prober:
     def compute_costs(self, longest: int, outputs: int) -> list[float]:
         lengths = sorted({max(1, longest // share) for share in (64, 16, 4, 2, 1)})
         self.run(0, longest, outputs, PRIVATE)  # touches the memory
-        rounds, deadline = list[list[Measurement]](), time.monotonic() + _PROBING_SECONDS
-        while len(rounds) < (_MOST_ROUNDS if time.monotonic() < deadline else _LEAST_ROUNDS):
-            rounds.append([self.run(0, n, outputs, PRIVATE) for n in lengths])
+        rounds = [
+            [self.run(0, n, outputs, PRIVATE) for n in lengths] for _ in _rounds(_PROBING_SECONDS)
+        ]
         each = list(zip(*rounds, strict=True))
         first = [fmean(m.time_to_first_token or 1 for m in own) / 1e9 for own in each]
         later = [fmean(m.time_per_output_token or 1 for m in own) / 1e9 for own in each]
@@ -113,10 +121,10 @@ class _Prober:
 
     def write_cost(self, length: int, outputs: int, size: int) -> float:
         """A prompt that is kept against one that is not. Its writes may slow the next too."""
-        extras, deadline = list[float](), time.monotonic() + _WRITING_SECONDS
-        while len(extras) < (_MOST_ROUNDS if time.monotonic() < deadline else _LEAST_ROUNDS):
+        extras = []
+        for number in _rounds(_WRITING_SECONDS):
             kept, private = (
-                self.run(3 + len(extras), length, outputs, reuse).latency
+                self.run(3 + number, length, outputs, reuse).latency
                 + self.run(0, 1, outputs, PRIVATE).latency
                 for reuse in (SHARED, PRIVATE)
             )
