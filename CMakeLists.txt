@@ -23,6 +23,7 @@ endif()
 
 add_library(executor STATIC
   csrc/checks.cpp
+  csrc/coded_packing.cpp
   csrc/exchanger.cpp
   csrc/executor.cpp
   csrc/mpi_transport.cpp

@@ -3,10 +3,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "coded_packing.h"
 #include "executor.h"
 #include "mpi_transport.h"
 #include "packing.h"
@@ -48,6 +50,69 @@ const Kernels& target_named(std::string_view name) {
   throw std::invalid_argument("this processor has no such kernel target");
 }
 
+// A coding, with what it was laid out for.
+struct CodedLayout {
+  Coding coding;
+  Dtype dtype;
+  int inputs;
+
+  Matrix matrix(const std::byte* data, int outputs) const {
+    return {data, dtype, outputs, inputs, &coding};
+  }
+};
+
+Matrix checked(const Matrix& matrix, size_t bytes) {
+  require(matrix.outputs >= 0 && matrix.inputs > 0 && bytes == matrix_bytes(matrix),
+          "a matrix does not match its memory");
+  return matrix;
+}
+
+void bind_codes(nb::module_& module) {
+  nb::class_<CodedLayout>(module, "CodedLayout")
+      .def(
+          "__init__",
+          [](CodedLayout* self, Dtype dtype, int inputs, int bits, std::vector<int> table,
+             std::vector<std::pair<Dtype, int>> planes, std::optional<Array<const int32_t>> order,
+             bool has_short_groups) {
+            require((table.empty() || table.size() == 16) && planes.size() == kPlaneRoles &&
+                        (!order || order->size() == size_t(inputs)),
+                    "a coding has the wrong size");
+            Coding coding{};
+            coding.bits = bits;
+            coding.has_table = !table.empty();
+            coding.order = view(order).data();
+            coding.has_short_groups = has_short_groups;
+            std::ranges::transform(table, coding.table, [](int level) { return level + 128; });
+            std::ranges::transform(planes, coding.planes,
+                                   [](auto plane) { return Plane{plane.first, plane.second}; });
+            lay_out(coding, dtype, inputs);
+            new (self) CodedLayout{coding, dtype, inputs};
+          },
+          "dtype"_a, "inputs"_a, "bits"_a, "table"_a, "planes"_a, "order"_a.noconvert().none(),
+          "has_short_groups"_a, nb::keep_alive<1, 7>())
+      .def("matrix_bytes", [](const CodedLayout& self,
+                              int outputs) { return matrix_bytes(self.matrix(nullptr, outputs)); })
+      .def(
+          "matrix",
+          [](const CodedLayout& self, Bytes data, int outputs) {
+            return checked(self.matrix(records<std::byte>(data).data(), outputs), data.size());
+          },
+          "data"_a.noconvert(), "outputs"_a)
+      .def(
+          "pack_rows",
+          [](const CodedLayout& self, Bytes source, Array<uint8_t> matrix, int first_output,
+             int part_count, int part) {
+            const size_t row_bytes = coded_row_bytes(self.coding, self.inputs);
+            require(source.size() % row_bytes == 0, "the source is not whole rows");
+            const int rows = static_cast<int>(source.size() / row_bytes);
+            const nb::gil_scoped_release released;
+            return pack_codes(
+                self.coding, {records<std::byte>(source).data(), self.dtype, rows, self.inputs},
+                {std::as_writable_bytes(view(matrix)), self.dtype, first_output, part_count, part});
+          },
+          "source"_a, "matrix"_a.noconvert(), "first_output"_a, "part_count"_a, "part"_a);
+}
+
 void bind_weights(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::kFloat32)
@@ -55,7 +120,10 @@ void bind_weights(nb::module_& module) {
       .value("bfloat16", Dtype::kBfloat16)
       .value("int16", Dtype::kInt16)
       .value("int8", Dtype::kInt8)
-      .value("int4", Dtype::kInt4);
+      .value("int4", Dtype::kInt4)
+      .value("fp8", Dtype::kFloat8)
+      .value("power", Dtype::kPower)
+      .value("coded", Dtype::kCoded);
   module.def("matrix_bytes", [](Dtype dtype, int outputs, int inputs) {
     return matrix_bytes({nullptr, dtype, outputs, inputs});
   });
@@ -63,10 +131,9 @@ void bind_weights(nb::module_& module) {
       .def(
           "__init__",
           [](Matrix* self, Bytes data, Dtype dtype, int outputs, int inputs) {
-            const Matrix matrix{records<std::byte>(data).data(), dtype, outputs, inputs};
-            require(outputs >= 0 && inputs > 0 && data.size() == matrix_bytes(matrix),
-                    "a matrix does not match its memory");
-            new (self) Matrix(matrix);
+            require(dtype <= Dtype::kInt16, "such a matrix needs a coding");
+            new (self) Matrix(
+                checked({records<std::byte>(data).data(), dtype, outputs, inputs}, data.size()));
           },
           "data"_a.noconvert(), "dtype"_a, "outputs"_a, "inputs"_a);
   module.def(
@@ -199,6 +266,7 @@ NB_MODULE(_kernels, module) {
   module.def("matches_scalar",
              [](std::string_view target) { return matches_scalar(target_named(target)); });
   bind_weights(module);
+  bind_codes(module);
   bind_transport(module);
   bind_executor(module);
 }

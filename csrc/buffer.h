@@ -25,8 +25,9 @@ class Buffer {
   Rows rows(int first_column = 0) const { return {data_ + first_column, stride_}; }
 
   // An odd number of cache lines, so that the rows of a tile never compete for one cache set.
+  // There is room for a vector that starts at any column.
   static size_t stride_for(int width) {
-    return static_cast<size_t>(ceil_div(width, kLanes) | 1) * kLanes;
+    return static_cast<size_t>((ceil_div(width, kLanes) + 1) | 1) * kLanes;
   }
 
  private:

@@ -13,9 +13,10 @@ void check_cache(const KvCache& cache) {
               std::has_single_bit<unsigned>(cache.block_tokens),
           "the cache's shape is invalid");
   const size_t size = cache.block_count * cache.block_bytes + kLanes * element_bytes(cache.dtype);
-  require(
-      cache.dtype != Dtype::kBfloat16 && cache.dtype != Dtype::kInt4 && cache.memory.size() >= size,
-      "the cache's memory is too small, or of the wrong type");
+  const bool has_kernel = cache.dtype != Dtype::kBfloat16 && cache.dtype != Dtype::kInt4 &&
+                          cache.dtype != Dtype::kPower && cache.dtype != Dtype::kCoded;
+  require(has_kernel && cache.memory.size() >= size,
+          "the cache's memory is too small, or of the wrong type");
   require(cache.in_words ? is_quantized(cache.dtype) : cache.dtype != Dtype::kInt16,
           "attention cannot multiply the cache's type in this way");
   require(cache.state_blocks == 0 || (cache.state_blocks > 0 && cache.block_bytes % 4 == 0),

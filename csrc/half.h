@@ -1,4 +1,4 @@
-// Conversions between float and the two 16-bit formats, rounding to nearest even.
+// Conversions between float and the narrower formats, rounding to nearest even.
 #pragma once
 
 #include <cstdint>
@@ -40,6 +40,19 @@ inline uint16_t narrow_f16(float value) {
     half = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
   }
   return static_cast<uint16_t>(sign | half);
+}
+
+// kFloat8Share of the value. The code for NaN gives a number.
+inline float widen_f8(uint8_t byte) { return widen_f16((byte & 0x80) << 8 | (byte & 0x7f) << 7); }
+
+// It saturates at the largest value.
+inline uint8_t narrow_f8(float value) {
+  const uint32_t bits = bits_of(value) & 0x7fffffff, largest = bits_of(448.0f);
+  const uint32_t magnitude = bits < largest ? bits : largest;
+  const uint32_t normal = (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+  const uint32_t subnormal = bits_of(float_of(magnitude) + 0x1p14f) - bits_of(0x1p14f);
+  return static_cast<uint8_t>((bits_of(value) >> 24 & 0x80) |
+                              (magnitude < bits_of(0x1p-6f) ? subnormal : normal));
 }
 
 }  // namespace

@@ -8,8 +8,8 @@
 
 namespace tierline {
 
-// Keys and values are float32, float16, int16 or int8, and recurrent state is float32. A block is
-// one run of bytes. The memory extends kLanes elements past the last block.
+// Keys and values are float32, float16, float8, int16 or int8, and recurrent state is float32. A
+// block is one run of bytes. The memory extends kLanes elements past the last block.
 struct KvCache {
   std::span<std::byte> memory;
   Dtype dtype;
@@ -40,6 +40,10 @@ struct CacheLayer {
   int head_dim;
   bool keys_are_values = false;
   int table = 0, window = 0;
+  float key_scale = 1, value_scale = 1;  // by which float8 keys and values were divided
+
+  // What turns the numbers that attention reads back into keys or values.
+  float restoring(float scale) const { return dtype == Dtype::kFloat8 ? scale / kFloat8Share : 1; }
 
   // One token's key and value in one head.
   size_t token_bytes() const {

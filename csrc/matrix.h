@@ -1,16 +1,9 @@
 // The packed form of a weight matrix, the same on every target.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "coding.h"
 
 namespace tierline {
-
-// The logical vector width. Panels and reductions use it whatever the hardware's width is.
-constexpr int kLanes = 16;
-constexpr int kLineBytes = 64;
-
-enum class Dtype { kFloat32, kFloat16, kBfloat16, kInt8, kInt4, kInt16 };
 
 // int8 and int4 rows are padded to runs of this length, and each run is multiplied by a Hadamard
 // matrix. That keeps their products, and spreads any outlier over its run.
@@ -41,22 +34,13 @@ struct Matrix {
   Dtype dtype;
   int outputs;
   int inputs;
+  const Coding* coding = nullptr;  // for kCoded and kFloat8
 };
 
 namespace {  // Kernels include this file, so its functions may not have external linkage.
 
-constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
-constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
-constexpr bool is_quantized(Dtype dtype) {
-  return dtype == Dtype::kInt8 || dtype == Dtype::kInt4 || dtype == Dtype::kInt16;
-}
 constexpr int group_size(Dtype dtype) { return dtype == Dtype::kInt8 ? 64 : 32; }
 constexpr int code_offset(Dtype dtype) { return dtype == Dtype::kInt8 ? 128 : 8; }
-
-// Of the types that the cache and checkpoints have.
-constexpr size_t element_bytes(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
-}
 
 // What the codes of this many inputs take in a panel.
 constexpr size_t code_bytes(Dtype dtype, int inputs) {
@@ -68,6 +52,7 @@ constexpr int group_count(const Matrix& matrix) {
 }
 
 constexpr size_t panel_bytes(const Matrix& matrix) {
+  if (matrix.coding) return matrix.coding->panel_bytes;
   if (!is_quantized(matrix.dtype)) return element_bytes(matrix.dtype) * kLanes * matrix.inputs;
   if (matrix.dtype == Dtype::kInt16) return size_t{kLineBytes} * (ceil_div(matrix.inputs, 2) + 1);
   const int groups = round_up(group_count(matrix), 2);  // to whole cache lines
@@ -79,21 +64,19 @@ constexpr int word_floats(int count) { return round_up(count, kLanes) / 2; }
 
 // The floats that an input row takes in the form that the matrix multiplies. For int8 and int4
 // alike that is a signed byte for each input, and then each run's facts. For int16 it is a word for
-// each input, and then each group's scale.
+// each input, and then each group's scale. coding.h has the form for a checkpoint's codes.
 constexpr int input_floats(const Matrix& matrix) {
   const int inputs = matrix.inputs;
   if (!is_quantized(matrix.dtype)) return inputs;
+  if (matrix.dtype == Dtype::kCoded) {
+    return coded_floats(inputs) + kCodedFacts * fact_floats(inputs, matrix.coding->group);
+  }
   if (matrix.dtype == Dtype::kInt16) return word_floats(inputs) + ceil_div(inputs, kWordGroup);
   return ceil_div(inputs, kRun) * (kRun / 4 + kRunFacts);
 }
 
 constexpr size_t matrix_bytes(const Matrix& matrix) {
   return panel_bytes(matrix) * ceil_div(matrix.outputs, kLanes);
-}
-
-// Where in its panel row an output is kept.
-constexpr int lane_slot(Dtype dtype, int lane) {
-  return dtype == Dtype::kBfloat16 ? lane % 8 * 2 + lane / 8 : lane;
 }
 
 }  // namespace

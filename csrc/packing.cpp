@@ -40,38 +40,32 @@ auto with_dtype(Dtype dtype, Function function) {
   return function.template operator()<Dtype::kBfloat16>();
 }
 
-size_t panel_of(const PackTarget& target, int row) {
-  return static_cast<size_t>((target.first_output + row) / kLanes) * target.part_count +
-         target.part;
-}
-
 template <Dtype kFrom, Dtype kTo>
 bool pack_as(const SourceRows& source, const PackTarget& target) {
   // A stretch of a panel stays in the first-level cache while its sixteen rows are written.
   constexpr size_t kStretch = 256;
   const size_t inputs = source.inputs;
   const auto* from = reinterpret_cast<const Bits<kFrom>*>(source.data);
-  auto* matrix = reinterpret_cast<Bits<kTo>*>(target.matrix.data());
+  const size_t panel_size = inputs * kLanes * sizeof(Bits<kTo>);
   bool finite = true;
-  for (int row = 0; row < source.count;) {
-    const int first_lane = (target.first_output + row) % kLanes;
-    const int lanes = std::min(kLanes - first_lane, source.count - row);
-    Bits<kTo>* panel = matrix + panel_of(target, row) * inputs * kLanes;
-    for (size_t begin = 0; begin < inputs; begin += kStretch) {
-      const size_t end = std::min(inputs, begin + kStretch);
-      for (int lane = 0; lane < lanes; ++lane) {
-        const Bits<kFrom>* values = from + (row + lane) * inputs;
-        Bits<kTo>* to = panel + lane_slot(kTo, first_lane + lane);
-        for (size_t k = begin; k < end; ++k) to[k * kLanes] = convert<kFrom, kTo>(values[k]);
-      }
-      Bits<kTo> largest = 0;
-      for (size_t i = begin * kLanes; i < end * kLanes; ++i) {
-        largest = std::max<Bits<kTo>>(largest, panel[i] & kExponentMask<kTo>);
-      }
-      finite &= largest != kExponentMask<kTo>;
-    }
-    row += lanes;
-  }
+  target.for_each_panel(source.count, panel_size,
+                        [&](int row, int first_lane, int lanes, std::byte* bytes) {
+                          auto* panel = reinterpret_cast<Bits<kTo>*>(bytes);
+                          for (size_t begin = 0; begin < inputs; begin += kStretch) {
+                            const size_t end = std::min(inputs, begin + kStretch);
+                            for (int lane = 0; lane < lanes; ++lane) {
+                              const Bits<kFrom>* values = from + (row + lane) * inputs;
+                              Bits<kTo>* to = panel + lane_slot(kTo, first_lane + lane);
+                              for (size_t k = begin; k < end; ++k)
+                                to[k * kLanes] = convert<kFrom, kTo>(values[k]);
+                            }
+                            Bits<kTo> largest = 0;
+                            for (size_t i = begin * kLanes; i < end * kLanes; ++i) {
+                              largest = std::max<Bits<kTo>>(largest, panel[i] & kExponentMask<kTo>);
+                            }
+                            finite &= largest != kExponentMask<kTo>;
+                          }
+                        });
   return finite;
 }
 
@@ -114,15 +108,13 @@ bool quantize_lanes(const Kernels& kernels, const Bits<kFrom>* from, const Matri
 template <Dtype kFrom>
 bool quantize_rows(const Kernels& kernels, const SourceRows& source, const PackTarget& target) {
   const Matrix shape{nullptr, target.dtype, 0, source.inputs};
+  const auto* from = reinterpret_cast<const Bits<kFrom>*>(source.data);
   bool finite = true;
-  for (int row = 0, lanes; row < source.count; row += lanes) {
-    const int first_lane = (target.first_output + row) % kLanes;
-    lanes = std::min(kLanes - first_lane, source.count - row);
-    const auto* from = reinterpret_cast<const Bits<kFrom>*>(source.data);
-    finite &=
-        quantize_lanes<kFrom>(kernels, from + size_t{1} * row * source.inputs, shape, first_lane,
-                              lanes, &target.matrix[panel_of(target, row) * panel_bytes(shape)]);
-  }
+  target.for_each_panel(
+      source.count, panel_bytes(shape), [&](int row, int first_lane, int lanes, std::byte* panel) {
+        finite &= quantize_lanes<kFrom>(kernels, from + size_t{1} * row * source.inputs, shape,
+                                        first_lane, lanes, panel);
+      });
   return finite;
 }
 
@@ -134,25 +126,24 @@ bool pack_words(const Kernels& kernels, const SourceRows& source, const PackTarg
   // Each row is its pairs and then its scale, so that a panel is the rows' transpose.
   const Buffer floats(1, inputs), rows(kLanes, word_floats(inputs) + 1);
   bool finite = true;
-  for (int row = 0, lanes; row < source.count; row += lanes) {
-    const int first_lane = (target.first_output + row) % kLanes;
-    lanes = std::min(kLanes - first_lane, source.count - row);
-    for (int lane = 0; lane < lanes; ++lane, from += inputs) {
-      std::transform(from, from + inputs, floats.row(0), [](Bits<kFrom> bits) {
-        return float_of(convert<kFrom, Dtype::kFloat32>(bits));
+  target.for_each_panel(
+      source.count, panel_size, [&](int, int first_lane, int lanes, std::byte* panel) {
+        for (int lane = 0; lane < lanes; ++lane, from += inputs) {
+          std::transform(from, from + inputs, floats.row(0), [](Bits<kFrom> bits) {
+            return float_of(convert<kFrom, Dtype::kFloat32>(bits));
+          });
+          auto* words = reinterpret_cast<int16_t*>(rows.row(lane));
+          rows.row(lane)[pairs] = kernels.quantize_words(floats.row(0), inputs, kWordGroup, words);
+          finite &= std::isfinite(rows.row(lane)[pairs]);
+        }
+        std::byte* to = panel + first_lane * sizeof(float);
+        const Rows all = rows.rows();
+        for (int k = 0; k <= pairs; ++k, to += kLineBytes) {
+          for (int lane = 0; lane < lanes; ++lane) {
+            std::memcpy(to + lane * sizeof(float), all.data + lane * all.stride + k, sizeof(float));
+          }
+        }
       });
-      auto* words = reinterpret_cast<int16_t*>(rows.row(lane));
-      rows.row(lane)[pairs] = kernels.quantize_words(floats.row(0), inputs, kWordGroup, words);
-      finite &= std::isfinite(rows.row(lane)[pairs]);
-    }
-    std::byte* to = &target.matrix[panel_of(target, row) * panel_size + first_lane * sizeof(float)];
-    const Rows all = rows.rows();
-    for (int k = 0; k <= pairs; ++k, to += kLineBytes) {
-      for (int lane = 0; lane < lanes; ++lane) {
-        std::memcpy(to + lane * sizeof(float), all.data + lane * all.stride + k, sizeof(float));
-      }
-    }
-  }
   return finite;
 }
 
@@ -190,14 +181,18 @@ void dequantize_row(const Kernels& kernels, const Matrix& matrix, int output, fl
 
 }  // namespace
 
-bool pack_rows(const Kernels& kernels, const SourceRows& source, const PackTarget& target) {
-  require(source.count > 0 && source.inputs > 0, "there are no rows to pack");
-  require(!is_quantized(source.dtype), "the source must be floating-point");
-  require(target.first_output >= 0 && target.part >= 0 && target.part < target.part_count,
+void PackTarget::check(int rows, size_t panel_size) const {
+  require(rows > 0 && panel_size > 0, "there are no rows to pack");
+  require(first_output >= 0 && part >= 0 && part < part_count,
           "the rows' place in the matrix is invalid");
-  const size_t panel_size = panel_bytes({nullptr, target.dtype, 0, source.inputs});
-  require((panel_of(target, source.count - 1) + 1) * panel_size <= target.matrix.size(),
-          "the rows do not fit the matrix");
+  require((panel_of(rows - 1) + 1) * panel_size <= matrix.size(), "the rows do not fit the matrix");
+}
+
+bool pack_rows(const Kernels& kernels, const SourceRows& source, const PackTarget& target) {
+  require(source.inputs > 0 && source.dtype <= Dtype::kBfloat16,
+          "the source must be floating-point");
+  require(target.dtype <= Dtype::kInt16, "rows of floats cannot be packed in that type");
+  target.check(source.count, panel_bytes({nullptr, target.dtype, 0, source.inputs}));
   const StandardFloatMode mode;
   return with_dtype(source.dtype, [&]<Dtype kFrom>() {
     if (target.dtype == Dtype::kInt16) return pack_words<kFrom>(kernels, source, target);
@@ -208,6 +203,7 @@ bool pack_rows(const Kernels& kernels, const SourceRows& source, const PackTarge
 }
 
 void unpack_row(const Kernels& kernels, const Matrix& matrix, int output, float scale, float* row) {
+  if (matrix.coding) return kernels.decode_row(matrix, output, scale, row);
   if (matrix.dtype == Dtype::kInt16) return unpack_words(matrix, output, scale, row);
   if (is_quantized(matrix.dtype)) return dequantize_row(kernels, matrix, output, scale, row);
   with_dtype(matrix.dtype, [&]<Dtype kDtype>() {

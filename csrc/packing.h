@@ -1,6 +1,7 @@
 // Moves weights between a checkpoint's row-major form and panels.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "kernels/table.h"
@@ -22,6 +23,22 @@ struct PackTarget {
   int first_output;
   int part_count;
   int part;
+
+  void check(int rows, size_t panel_size) const;
+
+  // Calls visit(first row, first lane, lanes, panel) for each panel that so many rows reach.
+  template <class Visit>
+  void for_each_panel(int rows, size_t panel_size, Visit visit) const {
+    for (int row = 0, lanes; row < rows; row += lanes) {
+      const int first_lane = (first_output + row) % kLanes;
+      lanes = std::min(kLanes - first_lane, rows - row);
+      visit(row, first_lane, lanes, &matrix[panel_of(row) * panel_size]);
+    }
+  }
+
+  size_t panel_of(int row) const {
+    return static_cast<size_t>((first_output + row) / kLanes) * part_count + part;
+  }
 };
 
 // Returns whether every value is finite in the target's type. Calls may run at once if they

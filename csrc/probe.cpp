@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "buffer.h"
+#include "coded_packing.h"
 #include "float_mode.h"
-#include "packing.h"
 #include "targets.h"
 
 namespace tierline {
@@ -58,6 +59,45 @@ void probe_linear(const Kernels& kernels, Dtype dtype, std::vector<float> source
   results.insert(results.end(), output.begin(), output.end());
 }
 
+// Any bytes are codes, and these are scales too. The first output and input would show saturation.
+void probe_codes(const Kernels& kernels, Dtype dtype, int bits, Dtype scales,
+                 std::vector<float> source, std::vector<float>& results) {
+  Coding coding{};
+  coding.bits = bits, coding.has_table = scales == Dtype::kPower;
+  std::memcpy(coding.table, source.data(), sizeof coding.table);
+  coding.planes[kScales] = {scales, bits == 6 ? kLanes : kCodedUnit};
+  if (bits == 5) coding.planes[kOffsets] = {Dtype::kInt8, kCodedUnit};
+  lay_out(coding, dtype, kWidth);
+  Matrix weight{nullptr, dtype, kLanes, kWidth, &coding};
+  const size_t row_bytes = coded_row_bytes(coding, kWidth);
+  std::vector<std::byte> rows(kLanes * row_bytes), packed(matrix_bytes(weight));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    rows[i] = std::byte(i < kWidth ? 254 : i * 37 % (i % row_bytes < kWidth ? 251 : 61));
+  }
+  pack_codes(coding, {rows.data(), dtype, kLanes, kWidth}, {packed, dtype, 0, 1, 0});
+  weight.data = packed.data();
+  std::fill_n(source.begin(), kWidth, 1);
+  const Buffer input(2, input_floats(weight)), scratch(1, kLinearScratchFloats);
+  for (int row = 0; row < 2; ++row) {
+    if (is_quantized(dtype)) kernels.quantize_input(weight, &source[row * kStride], input.row(row));
+  }
+  std::vector<float> output(2 * kLanes + kWidth);
+  kernels.multiply({weight,
+                    nullptr,
+                    Epilogue::kStore,
+                    1,
+                    is_quantized(dtype) ? input.rows() : Rows{source.data(), kStride},
+                    nullptr,
+                    {output.data(), kLanes},
+                    0,
+                    2,
+                    0,
+                    1,
+                    scratch.row(0)});
+  unpack_row(kernels, weight, 1, 0.7f, &output[2 * kLanes]);
+  results.insert(results.end(), output.begin(), output.end());
+}
+
 void probe_attention(const Kernels& kernels, Dtype dtype, const std::vector<float>& source,
                      std::vector<float>& results) {
   constexpr int kBlockTokens = 32, kBlockSize = 2 * kBlockTokens * kWidth;
@@ -68,6 +108,9 @@ void probe_attention(const Kernels& kernels, Dtype dtype, const std::vector<floa
     std::vector<float> scales(2 * kBlockTokens);
     kernels.scale(source.data(), 0.01f, 2 * kBlockTokens, scales.data());
     std::memcpy(bytes + kBlockSize, scales.data(), scales.size() * sizeof(float));
+  } else if (dtype == Dtype::kFloat8) {
+    kernels.narrow_to_f8(source.data(), 500, kBlockSize - 3,
+                         reinterpret_cast<uint8_t*>(cache.data()));
   } else {
     kernels.narrow(source.data(), kBlockSize - 3, cache.data());
   }
@@ -180,7 +223,11 @@ std::vector<float> probe(const Kernels& kernels) {
                       Dtype::kInt4, Dtype::kInt16}) {
     probe_linear(kernels, dtype, source, results);
   }
-  for (Dtype dtype : {Dtype::kFloat16, Dtype::kInt8})
+  for (int bits : {4, 5, 6, 8})
+    probe_codes(kernels, Dtype::kCoded, bits, Dtype::kFloat16, source, results);
+  probe_codes(kernels, Dtype::kCoded, 4, Dtype::kPower, source, results);
+  probe_codes(kernels, Dtype::kFloat8, 8, Dtype::kFloat8, source, results);
+  for (Dtype dtype : {Dtype::kFloat16, Dtype::kFloat8, Dtype::kInt8})
     probe_attention(kernels, dtype, source, results);
   for (Dtype dtype : {Dtype::kInt16, Dtype::kInt8}) {
     probe_word_attention(kernels, dtype, source, results);

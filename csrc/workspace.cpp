@@ -52,7 +52,10 @@ CacheLayer Workspace::cache_layer(const Value& place, const Heads& heads,
                          .head_dim = heads.size,
                          .keys_are_values = keys_are_values,
                          .table = table,
-                         .window = cache_.windows[table]};
+                         .window = cache_.windows[table],
+                         .key_scale = place["key_scale"].number(),
+                         .value_scale = place["value_scale"].number()};
+  require(layer.key_scale > 0 && layer.value_scale > 0, "its cache's scales should be positive");
   require(offset + layer.bytes_in_block() <= cache_.block_bytes, "a block is too small for it");
   return layer;
 }

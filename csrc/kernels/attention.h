@@ -172,6 +172,7 @@ void attend_to(const AttentionCall& call) {
 
 void attend(const AttentionCall& call) {
   if (call.dtype == Dtype::kInt8) return attend_to<Dtype::kInt8>(call);
+  if (call.dtype == Dtype::kFloat8) return attend_to<Dtype::kFloat8>(call);
   call.dtype == Dtype::kFloat16 ? attend_to<Dtype::kFloat16>(call)
                                 : attend_to<Dtype::kFloat32>(call);
 }

@@ -18,6 +18,16 @@ inline void find_rows(const LinearCall& call, int first, int count, const float*
   }
 }
 
+// Calls visit(band) for parts of the call whose sums fit its scratch.
+template <class Visit>
+inline void for_each_band(const LinearCall& call, Visit visit) {
+  LinearCall band = call;
+  for (int done = 0; done < call.row_count; done += kScratchRows, band.first_row += kScratchRows) {
+    band.row_count = smaller(kScratchRows, call.row_count - done);
+    visit(band);
+  }
+}
+
 // Calls visit(output, panel, index of its sums) for each vector of the output.
 template <int kPanelsEach, class Visit>
 inline void for_each_output(const LinearCall& call, int first, int count, Visit visit) {

@@ -9,8 +9,8 @@ namespace tierline {
 
 extern const FloatKernels TIERLINE_TABLE;
 const FloatKernels TIERLINE_TABLE = {
-    linear, attend,  fold,         rms_norm,     turn_pairs, scale_row, add_scaled,
-    narrow, maximum, find_maximum, exponentiate, activate,   convolve,  recur,
+    linear,       attend,  fold,         rms_norm,     turn_pairs, scale_row, add_scaled, narrow,
+    narrow_to_f8, maximum, find_maximum, exponentiate, activate,   convolve,  recur,
 };
 
 }  // namespace tierline

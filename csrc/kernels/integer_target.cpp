@@ -10,6 +10,7 @@ const IntegerKernels TIERLINE_TABLE = {
     quantized_linear,
     quantize_input,
     quantize_weights,
+    decode_row,
     rotate,
     quantize_head<int8_t, 127>,
     quantize_head<int16_t, kValueLevel>,

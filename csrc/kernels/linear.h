@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/epilogue.h"
+#include "kernels/float8_linear.h"
 #include "kernels/tile.h"
 
 namespace tierline {
@@ -84,6 +85,8 @@ void linear(const LinearCall& call) {
       return linear_of<Dtype::kFloat32>(call);
     case Dtype::kFloat16:
       return linear_of<Dtype::kFloat16>(call);
+    case Dtype::kFloat8:
+      return for_each_band(call, float8_linear);
     default:
       return linear_of<Dtype::kBfloat16>(call);
   }

@@ -1,16 +1,14 @@
 // Turns inputs, weights and cached heads into small integers. A row's result depends on it alone.
 #pragma once
 
+#include "kernels/coded_input.h"
 #include "kernels/words.h"
 
 namespace tierline {
 namespace {
 
 constexpr int kRunVectors = kRun / kLanes;
-// In place of a largest magnitude of 0, which would be divided by.
-constexpr float kTiny = 0x1p-100f;
 
-inline Vec magnitude(Vec a) { return max(splat(0) - a, a); }
 inline Vec rounded(Vec a) { return a + splat(kRounder) - splat(kRounder); }
 
 // The Hadamard transform from one vector to another, lane by lane.
@@ -106,6 +104,7 @@ inline void quantize_runs(const float* input, int count, int8_t* bytes, float* f
 void quantize_input(const Matrix& weight, const float* input, float* output) {
   const int count = weight.inputs;
   if (weight.dtype == Dtype::kInt16) return quantize_word_input(input, count, output);
+  if (weight.dtype == Dtype::kCoded) return quantize_coded_input(weight, input, output);
   float* facts = output + round_up(count, kRun) / 4;
   for (int first = 0; first < count; first += kRunsAtOnce * kRun) {
     quantize_runs(input + first, smaller(kRunsAtOnce * kRun, count - first),

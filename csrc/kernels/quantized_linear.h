@@ -4,14 +4,11 @@
 // output's one chain with the inputs' scale. So a tile's shape changes no bit here either.
 #pragma once
 
+#include "kernels/coded_linear.h"
 #include "kernels/epilogue.h"
 #include "kernels/tiling.h"
 #include "kernels/word_linear.h"
-#ifdef __ARM_FEATURE_MATMUL_INT8
-#include "simd/neon_matrix_dots.h"
-#else
-#include "simd/quad_dots.h"
-#endif
+#include "simd/dots.h"
 
 namespace tierline {
 namespace {
@@ -130,6 +127,7 @@ void quantized_linear_of(const LinearCall& call) {
 
 void quantized_linear(const LinearCall& call) {
   if (call.weight.dtype == Dtype::kInt16) return word_linear(call);
+  if (call.weight.dtype == Dtype::kCoded) return coded_linear(call);
   if (call.weight.dtype == Dtype::kInt8) return quantized_linear_of<Dtype::kInt8>(call);
   quantized_linear_of<Dtype::kInt4>(call);
 }

@@ -1,6 +1,7 @@
 // Kernels that work along one row.
 #pragma once
 
+#include "half.h"
 #include "kernels/activation.h"
 
 namespace tierline {
@@ -42,6 +43,10 @@ void add_scaled(const float* input, float factor, int count, float* output) {
     const Vec term = load_up_to(input + i, count - i, 0) * splat(factor);
     store_up_to(output + i, count - i, load_up_to(output + i, count - i, 0) + term);
   }
+}
+
+void narrow_to_f8(const float* input, float factor, int count, uint8_t* output) {
+  for (int i = 0; i < count; ++i) output[i] = narrow_f8(input[i] * factor);
 }
 
 void narrow(const float* input, int count, uint16_t* output) {

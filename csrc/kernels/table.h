@@ -43,7 +43,7 @@ struct LinearCall {
   Rows output;
   int first_row, row_count;
   int first_panel, panel_count;
-  float* scratch = nullptr;  // kLinearScratchFloats, or null
+  float* scratch = nullptr;  // kLinearScratchFloats; may be null if there is no coding
   Activation activation = {};
 };
 
@@ -78,6 +78,8 @@ struct Piece {
 //
 // Where the keys are the values too, as in latent attention, a head holds only its keys and their
 // scales. That is not for int16.
+//
+// float8 is read as kFloat8Share of its values, for which the caller makes up.
 struct AttentionCall {
   const float* const* queries;
   const int32_t* lengths;  // how much of the piece each row sees: at least 1, never falling
@@ -143,6 +145,7 @@ struct FloatKernels {
   void (*add_scaled)(const float* input, float factor, int count, float* output);
   // To float16, saturating at its largest finite value.
   void (*narrow)(const float* input, int count, uint16_t* output);
+  void (*narrow_to_f8)(const float* input, float factor, int count, uint8_t* output);
   // Passes over NaN.
   float (*maximum)(const float* input, int count);
   // Where the maximum first is, or -1 if that is not finite or there is a NaN.
@@ -162,6 +165,8 @@ struct IntegerKernels {
   void (*quantize_input)(const Matrix& weight, const float* input, float* output);
   // Takes a run of a float32 panel. Returns whether it and its scales are finite.
   bool (*quantize_weights)(const float* run, Dtype dtype, std::byte* codes, uint16_t* scales);
+  // One output's weights from a matrix with a coding, times the factor.
+  void (*decode_row)(const Matrix& matrix, int output, float factor, float* row);
   // Multiplies each whole run by the Hadamard matrix that is its own inverse.
   void (*rotate)(float* row, int count);
   // To signed bytes. Returns their scale.

@@ -32,14 +32,6 @@ struct Tile {
   ptrdiff_t step = 0;
 };
 
-template <Dtype kDtype>
-inline Vec load_panel_row(const std::byte* from) {
-  if constexpr (kDtype == Dtype::kFloat32) return load(reinterpret_cast<const float*>(from));
-  if constexpr (kDtype == Dtype::kInt8) return load_i8(reinterpret_cast<const int8_t*>(from));
-  const auto* halves = reinterpret_cast<const uint16_t*>(from);
-  return kDtype == Dtype::kFloat16 ? load_f16(halves) : load_bf16(halves);
-}
-
 template <Dtype kDtype, Walk kWalk, int kRows, int kPanels>
 [[gnu::noinline]] void multiply_fixed(Tile& tile, int first_panel) {
   constexpr ptrdiff_t kStep = kLanes * element_bytes(kDtype);

@@ -14,6 +14,19 @@ inline void prefetch(uintptr_t address) {
 
 inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
+template <Dtype kDtype>
+inline Vec load_panel_row(const std::byte* from) {
+  const auto* bytes = reinterpret_cast<const int8_t*>(from);
+  const auto* halves = reinterpret_cast<const uint16_t*>(from);
+  if constexpr (kDtype == Dtype::kFloat32) return load(reinterpret_cast<const float*>(from));
+  if constexpr (kDtype == Dtype::kInt8) return load_i8(bytes);
+  if constexpr (kDtype == Dtype::kFloat8) return load_f8(reinterpret_cast<const uint8_t*>(from));
+  if constexpr (kDtype == Dtype::kPower) {  // 0 where that would be subnormal
+    return low_bits_as_exponent(max(load_i8(bytes), splat(-127)) + splat(kRounder + 127));
+  }
+  return kDtype == Dtype::kFloat16 ? load_f16(halves) : load_bf16(halves);
+}
+
 // Panel rows that lie together: where they start, and how far past them to prefetch.
 struct Run {
   ptrdiff_t offset, distance;

@@ -9,6 +9,11 @@ namespace {
 
 constexpr float kInfinity = __builtin_inff();
 
+// In place of a largest magnitude of 0, which would be divided by.
+constexpr float kTiny = 0x1p-100f;
+
+inline Vec magnitude(Vec a) { return max(splat(0) - a, a); }
+
 // In place of std::min, whose one shared instance could be compiled for a wider target.
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 

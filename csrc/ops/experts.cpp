@@ -10,7 +10,7 @@
 namespace tierline {
 namespace {
 
-// One linear layer of each of this rank's experts. Their inputs are prepared once for them all.
+// One linear layer of each of this rank's experts.
 struct Layers {
   Layers(const Value& weights, const Value& bias_list, Epilogue how, Activation function)
       : epilogue(how), activation(function) {
@@ -19,9 +19,9 @@ struct Layers {
     for (const Matrix& other : matrices) {
       require(other.outputs == first().outputs && other.inputs == first().inputs,
               "the experts differ in size");
-      require(other.dtype == first().dtype ||
-                  !(is_quantized(other.dtype) || is_quantized(first().dtype)),
+      require(is_quantized(other.dtype) == is_quantized(first().dtype),
               "the experts differ in quantisation");
+      share_inputs &= InputForm::of(other) == InputForm::of(first());
     }
     for (const Value& item : bias_list.items()) biases.push_back(item.floats(first().outputs));
     require(biases.empty() || biases.size() == matrices.size(), "some experts lack a bias");
@@ -29,11 +29,13 @@ struct Layers {
   }
 
   const Matrix& first() const { return matrices.front(); }
+  const Matrix& widest() const { return *std::ranges::max_element(matrices, {}, input_floats); }
 
   std::vector<Matrix> matrices;
   std::vector<const float*> biases;
   Epilogue epilogue;
   Activation activation;
+  bool share_inputs = true;  // whether a row is prepared once for them all
 };
 
 // No row is dropped, and a row's results are added in the order in which its experts were chosen.
@@ -60,8 +62,10 @@ class Experts : public Operation {
                   first_inner_, slots_.inner.width());
     check_product(down_.first(), Epilogue::kStore, {}, slots_.inner.width(), first_output_,
                   output_.width());
-    quantized_.reserve(gate_up_.first(), workspace.limits.pass_rows);
-    quantized_.reserve(down_.first(), slots_.chunk_rows * router_.experts_per_token());
+    const int slots = slots_.chunk_rows * router_.experts_per_token();
+    quantized_.reserve(gate_up_.widest(),
+                       gate_up_.share_inputs ? workspace.limits.pass_rows : slots);
+    quantized_.reserve(down_.widest(), slots);
   }
 
   // Reads all rows of the input, and writes this rank's rows of the output.
@@ -108,18 +112,35 @@ class Experts : public Operation {
       work += Work::of_product(gate_up_.matrices[batch.expert], batch.count);
       work += Work::of_product(down_.matrices[batch.expert], batch.count);
     }
-    multiply(pool, gate_up_, quantized_.prepare(pool, gate_up_.first(), input_.rows(), rows),
-             slots_.rows_by_slot(), inner.rows(first_inner_));
+    multiply(pool, gate_up_, input_.rows(), rows, slots_.rows_by_slot(), inner.rows(first_inner_));
     workspace_.exchanger.run(inner_routes_, inner, inner, slots_of);
-    multiply(pool, down_,
-             quantized_.prepare(pool, down_.first(), inner.rows(), slots_.slots_of(held_experts_)),
-             nullptr, results.rows(first_output_));
+    multiply(pool, down_, inner.rows(), slots_.slots_of(held_experts_), nullptr,
+             results.rows(first_output_));
     workspace_.exchanger.run(output_routes_, results, results, slots_of);
     return work;
   }
 
-  void multiply(ThreadPool& pool, const Layers& layers, Rows input, const int32_t* input_rows,
-                Rows output) const {
+  // Gives each slot a row in its own expert's form.
+  Rows prepare_by_slot(ThreadPool& pool, const Layers& layers, Rows input,
+                       const int32_t* input_rows) const {
+    const Rows output = quantized_.prepared(layers.widest(), input);
+    pool.share(static_cast<int>(slots_.batches().size()), [&](int item, int) {
+      const ExpertSlots::Batch& batch = slots_.batches()[item];
+      for (int slot = batch.first_slot; slot < batch.first_slot + batch.count; ++slot) {
+        const int row = input_rows ? input_rows[slot] : slot;
+        workspace_.kernels.quantize_input(layers.matrices[batch.expert],
+                                          input.data + row * input.stride,
+                                          output.data + slot * output.stride);
+      }
+    });
+    return output;
+  }
+
+  void multiply(ThreadPool& pool, const Layers& layers, Rows input, Range rows,
+                const int32_t* input_rows, Rows output) const {
+    input = layers.share_inputs
+                ? quantized_.prepare(pool, layers.first(), input, rows)
+                : prepare_by_slot(pool, layers, input, std::exchange(input_rows, nullptr));
     const PanelGroups groups(layers.first(), layers.epilogue, 1);
     pool.share(static_cast<int>(slots_.batches().size()) * groups.count(),
                [&](int item, int thread) {

@@ -47,6 +47,7 @@ class KvWriter {
     if (cache_.dtype == Dtype::kInt16) return store_words(key, value, place);
     if (cache_.dtype == Dtype::kInt8) return store_as<int8_t>(key, value, place);
     if (cache_.dtype == Dtype::kFloat16) return store_as<uint16_t>(key, value, place);
+    if (cache_.dtype == Dtype::kFloat8) return store_as<uint8_t>(key, value, place);
     store_as<float>(key, value, place);
   }
 
@@ -76,6 +77,10 @@ class KvWriter {
   void convert(const float* head, float* to, float*, int) const { std::copy_n(head, size_, to); }
   void convert(const float* head, uint16_t* to, float*, int) const {
     kernels_.narrow(head, size_, to);
+  }
+  void convert(const float* head, uint8_t* to, float*, int index) const {
+    kernels_.narrow_to_f8(head, 1 / (index < tokens_ ? cache_.key_scale : cache_.value_scale),
+                          size_, to);
   }
   void convert(const float* head, int8_t* to, float* scales, int index) const {
     scales[index] = kernels_.quantize_head(head, size_, to);

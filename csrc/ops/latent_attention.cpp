@@ -23,7 +23,7 @@ class HeadProducts : public SharedPart {
     require(std::ssize(matrices) == heads, "each head needs a matrix");
     for (const Matrix& matrix : matrices) {
       require(matrix.inputs == matrices[0].inputs && matrix.outputs == matrices[0].outputs &&
-                  !is_quantized(matrix.dtype),
+                  !is_quantized(matrix.dtype) && !matrix.coding,
               "the heads' matrices should be floats, and alike");
     }
     return matrices;

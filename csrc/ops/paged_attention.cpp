@@ -175,7 +175,7 @@ void PagedAttention::attend(const Task& task, int piece, const Piece& next, cons
           .lengths = scratch.lengths.data(),
           .row_count = rows,
           .head_dim = heads_.size,
-          .scale = layer.scale,
+          .scale = layer.scale * layer.cache.restoring(layer.cache.key_scale),
           .dtype = layer.cache.dtype,
           .piece = seen,
           .next = next,
@@ -190,13 +190,14 @@ void PagedAttention::attend(const Task& task, int piece, const Piece& next, cons
 
 void PagedAttention::finish(const Task& task, const Partial& total, const Layer& layer) const {
   const int size = heads_.size, heads = task.queries.size();
+  const float restoring = layer.cache.restoring(layer.cache.value_scale);
   for (int row = 0; row < task.rows(); ++row) {
     const int head = task.queries.begin + row % heads, token = task.first_row + row / heads;
     float* to = layer.output.row(token) + layer.first_column + head * size;
     float sum = total.sums[row], sink;
     if (layer.sinks)
       sum += kernels_.exponentiate(layer.sinks + head, total.maxima[row], 1, 1, &sink);
-    kernels_.scale(total.values.data + row * total.values.stride, 1 / sum, size, to);
+    kernels_.scale(total.values.data + row * total.values.stride, restoring / sum, size, to);
     if (layer.first_gate == 0) continue;
     const float* gates = layer.input.row(token) + layer.first_gate + head * size;
     kernels_.activate(gates, {Curve::kSigmoid}, to, size, to);

@@ -10,14 +10,14 @@
 namespace tierline {
 
 // Checks that a product writes within a buffer of `outputs` columns, starting at column `first`.
+// It writes whole vectors, so products that share a buffer have to run from left to right.
 inline void check_product(const Matrix& weight, Epilogue epilogue, const Activation& activation,
                           int inputs, int first, int outputs) {
   const int room = round_up(outputs, kLanes) - first;
   const bool fits = epilogue == Epilogue::kGate
                         ? weight.outputs % (2 * kLanes) == 0 && weight.outputs / 2 <= room
                         : weight.outputs <= room;
-  require(weight.inputs == inputs && first >= 0 && first % kLanes == 0 && fits,
-          "a matrix does not match its buffers");
+  require(weight.inputs == inputs && first >= 0 && fits, "a matrix does not match its buffers");
   require(epilogue == Epilogue::kGate || activation.curve == Curve::kNone ||
               (epilogue == Epilogue::kStore && activation.curve != Curve::kClampedSilu),
           "its activation does not suit its epilogue");

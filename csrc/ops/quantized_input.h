@@ -7,6 +7,20 @@
 
 namespace tierline {
 
+// Matrices with the same number of inputs and equal forms can share a prepared input.
+struct InputForm {
+  static InputForm of(const Matrix& weight) {
+    if (!is_quantized(weight.dtype)) return {};
+    if (weight.coding) return {weight.dtype, weight.coding->group, weight.coding->order};
+    return {weight.dtype == Dtype::kInt4 ? Dtype::kInt8 : weight.dtype};
+  }
+  bool operator==(const InputForm&) const = default;
+
+  Dtype dtype = Dtype::kFloat32;
+  int group = 0;
+  const int32_t* order = nullptr;
+};
+
 class QuantizedInput : public SharedPart {
  public:
   explicit QuantizedInput(const Workspace& workspace) : kernels_(workspace.kernels) {}
@@ -24,7 +38,7 @@ class QuantizedInput : public SharedPart {
   // Whether the operation just before this one prepares the same input in the same form. It is for
   // operations that prepare one input, and do not write to it.
   bool follows_alike(int operation, const Buffer& input, const Matrix& weight) {
-    const Use use{operation, &input, weight.dtype == Dtype::kInt4 ? Dtype::kInt8 : weight.dtype};
+    const Use use{operation, &input, InputForm::of(weight)};
     return std::exchange(last_use_, use) == Use{operation - 1, use.input, use.form};
   }
 
@@ -50,7 +64,7 @@ class QuantizedInput : public SharedPart {
   struct Use {
     int operation;
     const Buffer* input;
-    Dtype form;
+    InputForm form;
 
     bool operator==(const Use&) const = default;
   };

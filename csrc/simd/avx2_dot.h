@@ -14,23 +14,30 @@ struct Quads {
 };
 
 // The byte multiply-add gives 16 bits, which hold two int8 products or a whole group of int4 ones.
+// With any inputs it could saturate, so there the weights lose their offset and pass on their
+// signs.
 template <Dtype kDtype>
 struct Dot {
-  static constexpr bool kBytes = kDtype == Dtype::kInt8;
+  static constexpr bool kBytes = kDtype != Dtype::kInt4, kSigned = kDtype == Dtype::kCoded;
 
   static Quads load(const std::byte* from, int half) {
     const auto decode = [&](int offset) {
       const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + offset));
+      if (kSigned) return bytes ^ _mm256_set1_epi8(-128);
       return kBytes ? bytes : (half ? _mm256_srli_epi16(bytes, 4) : bytes) & _mm256_set1_epi8(15);
     };
     return {decode(0), decode(32)};
   }
 
-  void open(float start) { low = high = kBytes ? bits(start) : _mm256_setzero_si256(); }
+  void open(float start) {
+    low = high = kBytes ? bits(kSigned ? kRounder : start) : _mm256_setzero_si256();
+  }
   void add(const Quads& weights, const int8_t* inputs) {
     const __m256i x = _mm256_broadcastd_epi32(_mm_loadu_si32(inputs));
     const auto plus = [&](__m256i sums, __m256i codes) {
-      const __m256i pairs = _mm256_maddubs_epi16(codes, x);
+      const __m256i pairs =
+          kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes))
+                  : _mm256_maddubs_epi16(codes, x);
       sums = kBytes ? _mm256_add_epi32(sums, pair_sums(pairs)) : _mm256_add_epi16(sums, pairs);
       asm("" : "+x"(sums));  // or the compiler adds in a tree, and runs out of registers
       return sums;
@@ -50,6 +57,13 @@ struct Dot {
 
   __m256i low, high;
 };
+
+using Bytes [[gnu::vector_size(32)]] = uint32_t;
+
+inline Bytes look_up(const uint8_t* table, Bytes indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(indices)));
+}
 
 constexpr int kWordAccumulators = 6;
 

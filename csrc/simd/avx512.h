@@ -37,6 +37,11 @@ inline Vec load_bf16(const uint16_t* from) {
   return {
       _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load_halves(from)), pick))};
 }
+inline Vec load_f8(const uint8_t* from) {
+  const __m256i words =
+      _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  return {_mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(~0x4000))};
+}
 inline void store(float* to, Vec a) { _mm512_storeu_ps(to, a.all); }
 inline void store_f16(uint16_t* to, Vec a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),

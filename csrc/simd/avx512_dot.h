@@ -18,25 +18,31 @@ constexpr int kDotRows = 6, kDotAccumulators = kVnni ? 24 : 12, kDotUnrolling = 
 using Quads = __m512i;
 
 // Without VNNI, the byte multiply-add gives 16 bits, which hold two int8 products or a whole group
-// of int4 ones.
+// of int4 ones. With any inputs it could saturate, so there the weights lose their offset and pass
+// on their signs.
 template <Dtype kDtype>
 struct Dot {
-  static constexpr bool kWide = kVnni || kDtype == Dtype::kInt8;
+  static constexpr bool kWide = kVnni || kDtype != Dtype::kInt4;
+  static constexpr bool kSigned = !kVnni && kDtype == Dtype::kCoded;
 
   static Quads load(const std::byte* from, int half) {
     const __m512i bytes = _mm512_loadu_si512(from);
-    if (kDtype == Dtype::kInt8) return bytes;
+    if (kDtype != Dtype::kInt4) return kSigned ? bytes ^ _mm512_set1_epi8(-128) : bytes;
     return (half ? _mm512_srli_epi16(bytes, 4) : bytes) & _mm512_set1_epi8(15);
   }
 
-  void open(float start) { sums = kWide ? bits(start) : _mm512_setzero_si512(); }
+  void open(float start) {
+    sums = kWide ? bits(kSigned ? kRounder : start) : _mm512_setzero_si512();
+  }
   void add(Quads weights, const int8_t* inputs) {
     const __m512i x = _mm512_broadcastd_epi32(_mm_loadu_si32(inputs));
     if constexpr (kVnni) {
       // With the intrinsic, GCC copies each sum to another register and back.
       asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
     } else {
-      const __m512i pairs = _mm512_maddubs_epi16(weights, x);
+      const __m512i pairs =
+          kSigned ? _mm512_maddubs_epi16(_mm512_abs_epi8(weights), with_signs(x, weights))
+                  : _mm512_maddubs_epi16(weights, x);
       sums = kWide ? _mm512_add_epi32(sums, pair_sums(pairs)) : _mm512_add_epi16(sums, pairs);
       asm("" : "+v"(sums));  // or the compiler adds in a tree, and runs out of registers
     }
@@ -46,10 +52,20 @@ struct Dot {
   }
 
   static __m512i bits(float value) { return _mm512_castps_si512(_mm512_set1_ps(value)); }
+  static __m512i with_signs(__m512i bytes, __m512i signs) {
+    return _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), bytes);
+  }
   static __m512i pair_sums(__m512i words) { return _mm512_madd_epi16(words, _mm512_set1_epi16(1)); }
 
   __m512i sums;
 };
+
+using Bytes [[gnu::vector_size(64)]] = uint32_t;
+
+inline Bytes look_up(const uint8_t* table, Bytes indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(indices)));
+}
 
 constexpr int kWordAccumulators = 24;
 

@@ -36,6 +36,13 @@ inline Vec load_bf16(const uint16_t* from) {
            vreinterpretq_f32_u16(vtrn2q_u16(zero, first)),
            vreinterpretq_f32_u16(vtrn2q_u16(zero, second))}};
 }
+inline Vec load_f8(const uint8_t* from) {
+  return each_part([&](int i) {
+    const int16x8_t words = vshll_n_s8(vreinterpret_s8_u8(vld1_u8(from + i / 2 * 8)), 7);
+    const int16x8_t halves = vandq_s16(words, vdupq_n_s16(~0x4000));
+    return vcvt_f32_f16(vreinterpret_f16_s16(i % 2 ? vget_high_s16(halves) : vget_low_s16(halves)));
+  });
+}
 inline void store(float* to, Vec a) {
   for (int i = 0; i < 4; ++i) vst1q_f32(to + 4 * i, a.part[i]);
 }

@@ -27,7 +27,7 @@ inline int32x4_t add_quads(int32x4_t sums, int8x16_t weights, int8x16_t inputs) 
 // Both operands are signed here, so int8 codes lose their offset as they are loaded.
 template <Dtype kDtype>
 struct Dot {
-  static constexpr bool kBytes = kDtype == Dtype::kInt8;
+  static constexpr bool kBytes = kDtype != Dtype::kInt4;
 
   static Quads load(const std::byte* from, int half) {
     Quads quads;
@@ -54,6 +54,12 @@ struct Dot {
 
   int32x4_t sums[4];
 };
+
+using Bytes = uint32x4_t;
+
+inline Bytes look_up(const uint8_t* table, Bytes indices) {
+  return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+}
 
 constexpr int kWordAccumulators = 6;
 

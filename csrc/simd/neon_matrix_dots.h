@@ -18,7 +18,7 @@ struct Dots {
   [[gnu::always_inline]] void open(const float* const* rows, ptrdiff_t start_at) {
     const auto start = [&](int row) {
       return vreinterpret_s32_f32(
-          vdup_n_f32(kDtype == Dtype::kInt8 ? kRounder : rows[row][start_at]));
+          vdup_n_f32(kDtype != Dtype::kInt4 ? kRounder : rows[row][start_at]));
     };
 #pragma GCC unroll 8
     for (int r = 0; r < kRowPairs; ++r) {
@@ -36,7 +36,7 @@ struct Dots {
 #pragma GCC unroll 8
     for (int p = 0; p < kPanels; ++p, codes += panel_size) {
       const Quads early = Dot<kDtype>::load(codes, 0);
-      const Quads late = Dot<kDtype>::load(codes + (kDtype == Dtype::kInt8 ? kLineBytes : 0), 1);
+      const Quads late = Dot<kDtype>::load(codes + (kDtype != Dtype::kInt4 ? kLineBytes : 0), 1);
 #pragma GCC unroll 8
       for (int i = 0; i < kOutputPairs; ++i) {
         const int32x4_t a = vreinterpretq_s32_s8(early.part[i / 2]);

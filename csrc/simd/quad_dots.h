@@ -24,7 +24,7 @@ struct Dots {
     for (int half = 0; half < 2; ++half) {
       Quads weights[kPanels];
       if (half) asm("" ::: "memory");  // reading the bytes again spares their registers
-      const std::byte* line = codes + (kDtype == Dtype::kInt8 ? half * kLineBytes : 0);
+      const std::byte* line = codes + (kDtype == Dtype::kInt4 ? 0 : half * kLineBytes);
 #pragma GCC unroll 8
       for (int p = 0; p < kPanels; ++p) weights[p] = Dot<kDtype>::load(line + p * panel_size, half);
 #pragma GCC unroll 8

@@ -33,6 +33,9 @@ inline Vec load_f16(const uint16_t* from) {
 inline Vec load_bf16(const uint16_t* from) {
   return each_lane([&](int i) { return widen_bf16(from[lane_slot(Dtype::kBfloat16, i)]); });
 }
+inline Vec load_f8(const uint8_t* from) {
+  return each_lane([&](int i) { return widen_f8(from[i]); });
+}
 inline void store(float* to, Vec a) {
   for (int i = 0; i < kLanes; ++i) to[i] = a.lane[i];
 }

@@ -14,7 +14,8 @@ struct Quads {
   uint8_t code[4 * kLanes];
 };
 
-// The running sums of one group, for one input row and one panel.
+// The running sums of one group, for one input row and one panel. kCoded is as kInt8, but without
+// the promise that the sum of two neighbouring inputs fits a byte.
 template <Dtype kDtype>
 struct Dot {
   // In int4, `half` chooses the low or the high four bits of each byte.
@@ -22,7 +23,7 @@ struct Dot {
     Quads quads;
     for (int i = 0; i < 4 * kLanes; ++i) {
       const auto byte = static_cast<uint8_t>(from[i]);
-      quads.code[i] = kDtype == Dtype::kInt8 ? byte : byte >> 4 * half & 15;
+      quads.code[i] = kDtype == Dtype::kInt4 ? byte >> 4 * half & 15 : byte;
     }
     return quads;
   }
@@ -41,6 +42,16 @@ struct Dot {
 
   uint32_t sums[kLanes];
 };
+
+// As many bytes as a register holds, in units that the compiler can shift.
+using Bytes [[gnu::vector_size(16)]] = uint32_t;
+
+// Replaces each byte, which is below 16, by its entry in the table.
+inline Bytes look_up(const uint8_t* table, Bytes indices) {
+  auto* bytes = reinterpret_cast<uint8_t*>(&indices);
+  for (size_t i = 0; i < sizeof indices; ++i) bytes[i] = table[bytes[i]];
+  return indices;
+}
 
 // How many running sums a tile of int16 products may keep.
 constexpr int kWordAccumulators = 1;

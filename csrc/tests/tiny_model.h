@@ -97,7 +97,8 @@ class TinyModel {
     return Value::record({{"curve", curve}, {"slope", 1.7}, {"limit", 2}});
   }
   static Value kv_place(int table, int offset) {
-    return Value::record({{"table", table}, {"offset", offset}});
+    return Value::record(
+        {{"table", table}, {"offset", offset}, {"key_scale", 0.1}, {"value_scale", 0.1}});
   }
   static Value state_place(int block, int offset) {
     return Value::record({{"block", block}, {"offset", offset}});
