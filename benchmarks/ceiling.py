@@ -10,6 +10,7 @@ from tierline.model.spec import MixtureSpec, ModelSpec
 
 # Of a weight in the layers and in the output layer, with the scales of llama.cpp's formats.
 _BITS = {"16-bit": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
+_BITS |= {"Q8_0": (8.5, 8.5), "Q4_K_M": (4.8, 6.5625)}
 
 
 class Limits(NamedTuple):

@@ -22,16 +22,15 @@ from tierline.bench.studies.accuracy import DEFAULT_WINDOW
 _WIDTHS = ["int8", "int4"]
 _OTHER_SETTINGS = {
     "int8 KV cache": ["--kv_cache_dtype=int8"],
+    "fp8 KV cache": ["--kv_cache_dtype=fp8"],
     "int8, `half`": ["--quantization=int8", "--compute_precision=half"],
 }
 
 
-def _ours(checkpoint: Checkpoint, text: Path, *flags: str) -> tuple[float, float, dict[str, Any]]:
+def our_accuracy(model: Path, text: Path, *flags: str) -> tuple[float, float, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         files = "--text", text, "--report_json", (path := Path(folder, "report.json"))
-        command = bench_command(
-            str(checkpoint.folder), "accuracy", "--backend=native", *files, *flags
-        )
+        command = bench_command(str(model), "accuracy", "--backend=native", *files, *flags)
         subprocess.run(command, check=True, capture_output=True)
         report = json.loads(path.read_text())
     accuracy = report["accuracy"]
@@ -55,11 +54,11 @@ def quality(text: Path, model: str, peers: Path) -> None:
     for width, theirs in zip(
         _WIDTHS, llama.divergences(text, DEFAULT_WINDOW, _WIDTHS), strict=True
     ):
-        *ours, chosen = _ours(checkpoint, text, *width_flags(width))
+        *ours, chosen = our_accuracy(checkpoint.folder, text, *width_flags(width))
         print(row(width, *ours, chosen["weight_bytes"] / 1e6))
-        print(row(f"llama.cpp {FORMATS[width]}", *theirs, llama.weight_bytes(width) / 1e6))
+        print(row(f"llama.cpp {FORMATS[width]}", *theirs, llama.weight_bytes(FORMATS[width]) / 1e6))
     for label, flags in _OTHER_SETTINGS.items():
-        *ours, chosen = _ours(checkpoint, text, *flags)
+        *ours, chosen = our_accuracy(checkpoint.folder, text, *flags)
         print(row(label, *ours, chosen["weight_bytes"] / 1e6))
 
 

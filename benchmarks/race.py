@@ -21,6 +21,7 @@ from benchmarks.workloads import (
     BATCH,
     DEEP,
     DEFAULT_MODEL,
+    GGUF_WIDTHS,
     LARGE_MODEL,
     MIDDLE_MODEL,
     ODD,
@@ -63,7 +64,9 @@ PROGRAMME = {
     heat.model: heat
     for heat in (
         Heat(DEFAULT_MODEL, list(_BY_NAME.values())),
-        Heat(LARGE_MODEL, SHORTER_WORKLOADS, peers=(LlamaCpp, OpenVino, Transformers)),
+        Heat(
+            LARGE_MODEL, SHORTER_WORKLOADS, WIDTHS + GGUF_WIDTHS, (LlamaCpp, OpenVino, Transformers)
+        ),
         Heat(MIDDLE_MODEL),
         *(Heat(shape, SHORTER_WORKLOADS[::2], WIDTHS[:2], (LlamaCpp,)) for shape in SHAPES),
         Heat("ibm-granite/granite-3.1-1b-a400m-instruct", (BATCH,), ("int8",), (LlamaCpp,)),
@@ -75,10 +78,10 @@ def _heat(model: str) -> Heat:
     return PROGRAMME.get(model, Heat(model))
 
 
-def _ours(checkpoint: Checkpoint, width: str, threads: int) -> list[Entrant]:
+def _ours(model: Path, threads: int, *others: str) -> list[Entrant]:
     def seconds(precision: str, workload: Workload) -> float:
         flags = "--backend=native", f"--num_threads={threads}", f"--compute_precision={precision}"
-        report = run_tierline(str(checkpoint.folder), workload, *flags, *width_flags(width))
+        report = run_tierline(str(model), workload, *flags, *others)
         return float(report["performance"]["total_latency_ms"]) / 1000
 
     return [Entrant(engine, partial(seconds, precision)) for engine, precision in OURS.items()]
@@ -129,7 +132,7 @@ def _with_ceilings(cells: list[Cell]) -> list[Cell]:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--model", "models", multiple=True, help="Race only these. Any model will do.")
-@click.option("--width", "widths", multiple=True, type=click.Choice(WIDTHS))
+@click.option("--width", "widths", multiple=True, type=click.Choice(WIDTHS + GGUF_WIDTHS))
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(list(_BY_NAME)))
 @click.option("--rounds", type=click.IntRange(min=0), default=3, help="0 only writes the results.")
 @click.option("--processor", default=machine.processor_name(), help="What to call this machine.")
@@ -173,7 +176,10 @@ def race(
         kinds = [*heat.peers, *([partial(IkLlamaCpp, ik_llama)] if ik_llama else [])]
         installed = [kind(peers, checkpoint, threads) for kind in kinds]
         for width in widths or heat.widths:
-            entrants = _ours(checkpoint, width, threads)
+            if width in GGUF_WIDTHS:
+                entrants = _ours(LlamaCpp(peers, checkpoint, threads).gguf(width), threads)
+            else:
+                entrants = _ours(checkpoint.folder, threads, *width_flags(width))
             entrants += [entrant for peer in installed for entrant in peer.entrants(width)]
             for workload in list(map(heat.named, workloads)) or heat.workloads:
                 small = cells.get(f"{Path(DEFAULT_MODEL).name} {width} {workload.name}")

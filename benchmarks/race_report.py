@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.workloads import WIDTHS, WORKLOADS
+from benchmarks.workloads import GGUF_WIDTHS, WIDTHS, WORKLOADS
 
 OURS = {"Tierline, half": "half", "Tierline, full": "full"}  # with each one's compute_precision
 _COLOURS = {
@@ -57,7 +57,8 @@ def _tables(cells: list[Cell], threads: int) -> list[str]:
         f"{halves} in 16 bits and {integers} in int8.",
     ]
     for model in dict.fromkeys(cell["model"] for cell in cells):
-        rows = [c for width in WIDTHS for c in cells if (c["model"], c["width"]) == (model, width)]
+        widths = *WIDTHS, *GGUF_WIDTHS
+        rows = [c for width in widths for c in cells if (c["model"], c["width"]) == (model, width)]
         engines = [engine for engine in _COLOURS if any(engine in _best(row) for row in rows)]
         head = model, "Workload", *(f"Ratio, {name}" for name in OURS.values()), *engines, "Ceiling"
         lines += "", f"| {' | '.join(head)} |", "|---" * len(head) + "|"
@@ -69,7 +70,7 @@ def _draw(cells: list[Cell], path: Path) -> None:
     """A panel for each model and width that ran all of the main workloads."""
     names = [workload.name for workload in WORKLOADS]
     panels: dict[tuple[str, str], dict[str, Cell]] = {}
-    for cell in cells:
+    for cell in (cell for cell in cells if cell["width"] in WIDTHS):
         panels.setdefault((cell["model"], cell["width"]), {})[cell["workload"]] = cell
     panels = {
         key: by_workload for key, by_workload in panels.items() if set(names) <= set(by_workload)

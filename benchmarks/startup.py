@@ -10,7 +10,15 @@ import click
 
 from benchmarks.peers.environment import peers_option
 from benchmarks.peers.libraries import OpenVino
-from benchmarks.workloads import DEFAULT_MODEL, SINGLE, WIDTHS, Checkpoint, default_threads
+from benchmarks.peers.llama_cpp import LlamaCpp
+from benchmarks.workloads import (
+    DEFAULT_MODEL,
+    GGUF_WIDTHS,
+    SINGLE,
+    WIDTHS,
+    Checkpoint,
+    default_threads,
+)
 
 # Each prints a line when it has the token. Arguments: the model, the prompt and settings.
 _OURS = """
@@ -47,7 +55,9 @@ def _first_line(*command: object, variables: dict[str, str] | None = None) -> tu
 
 @click.command(context_settings={"show_default": True})
 @click.option("--model", default=DEFAULT_MODEL)
-@click.option("--width", "widths", multiple=True, type=click.Choice(WIDTHS), default=WIDTHS)
+@click.option(
+    "--width", "widths", multiple=True, type=click.Choice(WIDTHS + GGUF_WIDTHS), default=WIDTHS
+)
 @click.option("--rounds", default=5)
 @click.option("--precision", type=click.Choice(["full", "half"]), default="full")
 @peers_option
@@ -58,15 +68,18 @@ def startup(model: str, widths: tuple[str, ...], rounds: int, precision: str, pe
     print(f"| {checkpoint.label} | Tierline | OpenVINO GenAI | Our peak over the weights |")
     print("|---|---|---|---|")
     for width in widths:
-        quantization = "" if width == "16-bit" else width
-        ours = sys.executable, "-c", _OURS, checkpoint.folder, prompt, quantization, precision
-        theirs = peer.environment.bin / "python", "-c", _THEIRS, peer.model(width), prompt, threads
-        pairs = [
-            (*_first_line(*ours), _first_line(*theirs, variables=peer.environment.variables)[0])
-            for _ in range(rounds + 1)
-        ]
-        seconds, over, other = zip(*pairs[1:], strict=True)
-        times = f"{median(seconds):.2f} s | {median(other):.2f} s"
+        is_gguf, quantization = width in GGUF_WIDTHS, width if width in WIDTHS[1:] else ""
+        files = LlamaCpp(peers, checkpoint, threads).gguf(width) if is_gguf else checkpoint.folder
+        ours, other = [], []
+        for _ in range(rounds + 1):
+            ours.append(
+                _first_line(sys.executable, "-c", _OURS, files, prompt, quantization, precision)
+            )
+            if not is_gguf:
+                theirs = peer.environment.bin / "python", "-c", _THEIRS, peer.model(width), prompt
+                other.append(_first_line(*theirs, threads, variables=peer.environment.variables)[0])
+        seconds, over = zip(*ours[1:], strict=True)
+        times = f"{median(seconds):.2f} s | " + (f"{median(other[1:]):.2f} s" if other else "")
         print(f"| {width} | {times} | {max(over) / 1e6:.0f} MB |")
 
 

@@ -21,6 +21,8 @@ LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # These run with random weights.
 QWEN_SHAPE, GEMMA_SHAPE = SHAPES = "Qwen3.5-0.8B", "gemma-3-1b-it"
 WIDTHS = "16-bit", "int8", "int4"
+# In these rows of the race, every engine runs the same GGUF file.
+GGUF_WIDTHS = "Q8_0", "Q4_K_M"
 # Ordinary tokens in the vocabulary of every real model.
 _TOKENS = range(1000, 30000)
 

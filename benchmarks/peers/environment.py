@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 TORCH = "torch==2.13.0"
+DEFAULT_HOME = Path.home() / ".cache" / "tierline" / "peers"
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "CI": "true"}
 
 
@@ -19,7 +20,7 @@ def _made(context: click.Context, option: click.Parameter, folder: Path) -> Path
 peers_option = click.option(
     "--peers",
     type=click.Path(path_type=Path, file_okay=False),
-    default=Path.home() / ".cache" / "tierline" / "peers",
+    default=DEFAULT_HOME,
     callback=_made,
     help="Where the other engines and their models are kept.",
 )

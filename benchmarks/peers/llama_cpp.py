@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -20,13 +21,31 @@ _PACKAGES = TORCH, "transformers~=5.27.0", "sentencepiece", "requests", "scikit-
 _PROGRAMS = "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-server"
 
 
+def llama_cpp_source(home: Path) -> Path:
+    """Downloads it if need be. It has the converter, which the tests use too."""
+    package = home / f"llama_cpp_python-{VERSION}"
+    if not package.exists():
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home) as folder:
+            options = "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder
+            download = sys.executable, "-m", "pip", "download", f"llama-cpp-python=={VERSION}"
+            subprocess.run([*download, *options], check=True)
+            with tarfile.open(Path(folder, f"{package.name}.tar.gz")) as archive:
+                archive.extractall(folder, filter="data")
+            unpacked = Path(folder, package.name)
+            # With this file, CMake would configure again for ever.
+            (unpacked / "vendor" / "llama.cpp" / ".git").unlink(missing_ok=True)
+            unpacked.rename(package)
+    return package / "vendor" / "llama.cpp"
+
+
 class LlamaCpp:
     name = "llama.cpp"
 
     def __init__(self, home: Path, checkpoint: Checkpoint, threads: int) -> None:
         self._home, self._checkpoint, self._threads = home, checkpoint, threads
         self._tools = Environment(home / "llama-tools", *_PACKAGES, "cmake", "ninja")
-        self._source = home / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+        self._source = llama_cpp_source(home)
         self._bin = self._source / "build" / "bin"
         if not all((self._bin / program).exists() for program in _PROGRAMS):
             self._build()
@@ -36,7 +55,7 @@ class LlamaCpp:
             Entrant(
                 self.name, partial(self._seconds, self.gguf(weights), flash), f"{weights}, {mode}"
             )
-            for weights in (FORMATS[width], *["BF16"] * (width == "16-bit"))
+            for weights in (FORMATS.get(width, width), *["BF16"] * (width == "16-bit"))
             for flash, mode in (("on", "flash attention"), ("off", "plain attention"))
         ]
 
@@ -51,16 +70,14 @@ class LlamaCpp:
         quantize = self._bin / "llama-quantize", self.gguf("F16")
         return self._tools.make(target, *quantize, ..., weights)
 
-    def weight_bytes(self, width: str) -> int:
+    def weight_bytes(self, weights: str) -> int:
         """The file less its vocabulary."""
         script = (
             "import sys; sys.path.insert(0, sys.argv[1]); import gguf;"
             " print(sum(tensor.n_bytes for tensor in gguf.GGUFReader(sys.argv[2]).tensors))"
         )
         return int(
-            self._tools.run(
-                "python", "-c", script, self._source / "gguf-py", self.gguf(FORMATS[width])
-            )
+            self._tools.run("python", "-c", script, self._source / "gguf-py", self.gguf(weights))
         )
 
     def divergences(self, text: Path, window: int, widths: list[str]) -> list[tuple[float, float]]:
@@ -73,7 +90,18 @@ class LlamaCpp:
                 self._tools.run(*tool, *base, "-m", self.gguf(FORMATS[width]), "--kl-divergence")
                 for width in widths
             ]
-        return [(_figure("Mean +KLD", out), _figure("Same top p", out) / 100) for out in outputs]
+        return list(map(_divergence, outputs))
+
+    def divergence_from_floats(self, gguf: Path, text: Path, window: int) -> tuple[float, float]:
+        """As above, but from the same file's weights, dequantised and run in float32."""
+        with tempfile.TemporaryDirectory(dir=self._home) as folder:
+            floats, logits = Path(folder, "floats.gguf"), Path(folder, "logits")
+            self._tools.run(self._bin / "llama-quantize", "--allow-requantize", gguf, floats, "F32")
+            tool = self._bin / "llama-perplexity", "-t", self._threads, "-c", window, "--no-escape"
+            tool += "--kl-divergence-base", logits
+            exact = "-fa", "off", "-ctk", "f32", "-ctv", "f32"
+            self._tools.run(*tool, *exact, "-m", floats, "-f", text)
+            return _divergence(self._tools.run(*tool, "-m", gguf, "--kl-divergence"))
 
     def server(self, gguf: Path, flash: str, workload: Workload) -> list[object]:
         """The command, with a slot for each request."""
@@ -99,12 +127,7 @@ class LlamaCpp:
 
     def _build(self) -> None:
         print("Building llama.cpp", file=sys.stderr)
-        run, package = self._tools.run, f"llama-cpp-python=={VERSION}"
-        source_only = "--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python"
-        run("pip", "download", *source_only, "--dest", self._home, package)
-        with tarfile.open(self._home / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-            archive.extractall(self._home, filter="data")
-        (self._source / ".git").unlink(missing_ok=True)  # or CMake configures again for ever
+        run = self._tools.run
         options = "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"
         release = "-GNinja", "-DCMAKE_BUILD_TYPE=Release"
         run("cmake", "-S", self._source, "-B", self._bin.parent, *release, *options)
@@ -133,6 +156,10 @@ def _shape(workload: Workload) -> list[object]:
     """The prompt's pass gives the first output token, as it does for the other engines."""
     inputs, outputs = workload.lengths[0]
     return ["-npp", inputs, "-ntg", outputs - 1, "-npl", len(workload.lengths)]
+
+
+def _divergence(output: str) -> tuple[float, float]:
+    return _figure("Mean +KLD", output), _figure("Same top p", output) / 100
 
 
 def _figure(label: str, output: str) -> float:

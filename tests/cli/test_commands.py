@@ -62,7 +62,7 @@ def test_help_shows_the_tiers_and_the_choices(tierline, command):
         assert f"--{flag} SIZE" in text
     assert "--disk_cache_path PATH" in text
     assert "--dtype [auto|bfloat16|float16|float32]" in text
-    assert "--quantization [int8|int4]" in text
+    assert "--quantization [int8|int4|awq|" in text
 
 
 def test_the_tiers_flags_give_a_benchmark_its_tiers(bench):

@@ -166,7 +166,7 @@ def test_environment_overrides_stay_out_of_reports(load):
 
 def test_one_error_lists_every_key_in_order(load, tmp_path):
     text = (
-        "kv_cache_config:\n  dtype: fp8\n  max_token: 3\nenable_attention_dp: true\n"
+        "kv_cache_config:\n  dtype: nvfp4\n  max_token: 3\nenable_attention_dp: true\n"
         "speculative_config:\n  max_draft_len: 1\nflavour: mint\npp_partition: [a, b]\n"
         "moe_config: 3\nmax_seq_len: 8\nmax_model_len: 9\nkv_cache_memory_bytes: lots\n"
     )
@@ -200,7 +200,7 @@ def test_a_long_list_of_errors_is_cut(load):
 
 
 def test_a_later_source_can_replace_a_refused_value(load):
-    text = "kv_cache_config: {dtype: fp8}\nspeculative_config: {max_draft_len: 1}"
+    text = "kv_cache_config: {dtype: nvfp4}\nspeculative_config: {max_draft_len: 1}"
     config = load(text, "kv_cache_dtype=auto", "speculative_config=null")
     assert config.settings == Settings()
 

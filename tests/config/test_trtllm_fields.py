@@ -79,7 +79,7 @@ enable_lora=true lora_config={a:1} speculative_config={a:1} decoding_config={a:1
 gather_generation_logits=true batched_logits_processor=a
 reasoning_parser=a post_processor_hook=a force_dynamic_quantization=true
 mm_encoder_only=true encode_only=true
-kv_cache_config: dtype=fp8 dtype=nvfp4 max_attention_window=[64]
+kv_cache_config: dtype=nvfp4 max_attention_window=[64]
 cp_config: cp_type=STAR
 backend=tensorrt backend=_autodeploy
 """

@@ -12,8 +12,8 @@ from tests.fuzz.caps import capped
 from tests.fuzz.mutations import JSON_VALUES, mutations
 from tierline import InputError
 from tierline.model.tensors import Slice
-from tierline.weights.checkpoint import Checkpoint
 from tierline.weights.repository import Repository
+from tierline.weights.safetensors.index import stored_tensors
 
 SIZES = {"BF16": 2, "F16": 2, "F32": 4, "I8": 1, "F64": 8}
 READ_AS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -74,14 +74,12 @@ def read_by_us(folder, content):
     """Each tensor of a type that models use. A tensor is read in two slices."""
     (folder / "model.safetensors").write_bytes(content)
     with capped():
-        checkpoint, tensors = Checkpoint(Repository(str(folder))), {}
-        for name, tensor in checkpoint.tensors.items():
+        tensors = {}
+        for name, tensor in stored_tensors(Repository(str(folder))).items():
             if tensor.dtype in READ_AS.values() and tensor.shape and all(tensor.shape):
                 whole = Slice.whole(name, *tensor.shape)
                 parts = map(whole.narrowed, (range(1), range(1, whole.rows)))
-                data = b"".join(
-                    bytes(chunk) for part in parts for chunk, _ in checkpoint.read(part)
-                )
+                data = b"".join(bytes(chunk) for part in parts for chunk, _ in tensor.read(part))
                 tensors[name] = tensor.dtype, list(tensor.shape), data
     return tensors
 

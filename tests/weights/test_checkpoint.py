@@ -27,7 +27,7 @@ def change_tensors(folder, change):
             {},
             r"shape \[3, 36\], but config.json calls for \[50, 36\]",
         ),
-        (lambda t: t.update({UP: t[UP].astype(np.int8)}), {}, f"{UP} is I8. Quantised"),
+        (lambda t: t.update({UP: t[UP].astype(np.int8)}), {}, f"{UP} is int8, without the scales"),
         (lambda t: t.update({UP: t[UP] * np.nan}), {}, f"{UP} holds a NaN.*damaged"),
         (
             lambda t: t.update({UP: t[UP] * 1e6}),

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from tests.weights.gguf.writing import tiny_llama, write
 from tierline import LLM, InputError
 from tierline.config.settings import Settings
 from tierline.runtime.model_info import ModelInfo
@@ -26,7 +28,9 @@ class Hub(BaseHTTPRequestHandler):
     """Serves one gated model, at the tag v1. A file's `faults` are its next answers."""
 
     def do_GET(self):
-        name, _, rest = self.path[1:].partition("/resolve/")
+        is_listing = self.path.startswith("/api/models/")
+        request = self.path.partition("?")[0].removeprefix("/api/models")
+        name, _, rest = request[1:].partition("/tree/" if is_listing else "/resolve/")
         revision, _, filename = rest.partition("/")
         path = self.server.folder / filename
         self.server.seen.append(filename)
@@ -42,6 +46,11 @@ class Hub(BaseHTTPRequestHandler):
             status, code = 401, "GatedRepo"
         elif revision not in ("v1", COMMIT):
             status, code = 404, "RevisionNotFound"
+        elif is_listing:
+            names = (str(file.relative_to(path)) for file in path.rglob("*.*"))
+            body = json.dumps(
+                [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in names]
+            ).encode()
         elif not path.is_file():
             status, code = 404, "EntryNotFound"
         else:
@@ -182,6 +191,23 @@ def test_a_revision_downloads_with_the_token_and_then_runs_offline(hub):
     hub.seen.clear()
     offline = hub.generate(HF_HUB_OFFLINE="1")
     assert (offline.returncode, offline.stdout, hub.seen) == (0, online.stdout, [])
+
+
+def test_a_label_downloads_only_its_gguf_files_and_then_runs_offline(hub):
+    shutil.rmtree(hub.folder)
+    (hub.folder / "large").mkdir(parents=True)
+    write(hub.folder / "m-Q4_K_M.gguf", *tiny_llama("Q4_K", layers=1))
+    write(hub.folder / "large" / "m-Q8_0.gguf", *tiny_llama("Q8_0", layers=1), split_max_tensors=6)
+    for model, files in [
+        ("org/model:q8_0", {f"large/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)}),
+        ("org/model", {"m-Q4_K_M.gguf"}),
+    ]:
+        hub.seen.clear()
+        online = hub.generate("--seed=1", model=model)
+        assert online.returncode == 0, online.stderr
+        assert {name for name in hub.seen if name.endswith("gguf")} == files
+        offline = hub.generate("--seed=1", model=model, HF_HUB_OFFLINE="1")
+        assert (offline.returncode, offline.stdout) == (0, online.stdout), offline.stderr
 
 
 def test_dummy_weights_download_none(hub, tmp_path):

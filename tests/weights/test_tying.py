@@ -1,6 +1,7 @@
 """Which output layer a checkpoint gets, for each way of storing and declaring it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from tierline import LLM, InputError, SamplingParams
 from tierline.model.tensors import Slice
 from tierline.probe import runtime_of
 from tierline.weights import tying
-from tierline.weights.checkpoint import Checkpoint
 from tierline.weights.repository import Repository
+from tierline.weights.safetensors.index import stored_tensors
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -117,9 +118,10 @@ def test_tables_are_compared_by_value_up_to_the_first_difference(
     second[row, 3] = value
     folder = tmp_path_factory.mktemp("tables")
     save_file({"a": first.to(first_type), "b": second.to(second_type)}, folder / "a.safetensors")
-    source, reached = Checkpoint(Repository(str(folder))), []
-    read = source.read
-    source.read = lambda part: reached.append(part.first_row) or read(part)
+    tensors, reached = stored_tensors(Repository(str(folder))), []
+    source = SimpleNamespace(
+        read=lambda part: reached.append(part.first_row) or tensors[part.name].read(part)
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tying, "_VALUES_AT_ONCE", at_once)
         equal = tying.hold_equal_values(source, Slice.whole("a", 9, 5), Slice.whole("b", 9, 5))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tierline.core.plan import Plan
 from tierline.model.cache_layout import Placed, place
 from tierline.model.program import Program
-from tierline.weights.source import ELEMENT_BYTES
+from tierline.weights.numbers import ELEMENT_BYTES
 
 _CODE_BYTES = {"int8": 1, "int16": 2}
 _SCALE_BYTES = 4

@@ -75,6 +75,9 @@ class Needs(NamedTuple):
     gpu: Gpu | None = None
     free_gpu_bytes: int = 0  # what other programs have left
     tables: Tables = Tables()
+    formats: tuple[str, ...] = ()  # of a quantised checkpoint, the one with most weights first
+    expanded_formats: tuple[str, ...] = ()  # those of which some weights are kept as floats
+    expanded_bytes: int = 0
 
 
 class Cost(NamedTuple):

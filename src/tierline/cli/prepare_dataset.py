@@ -29,7 +29,7 @@ from tierline.cli.options import FILE, F, Group, with_options
 from tierline.config.foreign import NO_IMAGES, NO_LORA
 from tierline.errors import InputError
 from tierline.logs import show_logs
-from tierline.runtime import Repository
+from tierline.runtime import ModelFiles, open_model_files
 from tierline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -51,13 +51,13 @@ class _Destination:
         self.write_rows(lambda model: map(dataset_row, samples(Vocabulary.of(model))), None)
 
     def write_rows(
-        self, rows: Callable[[Repository], Iterable[dict[str, Any]]], source: Path | None
+        self, rows: Callable[[ModelFiles], Iterable[dict[str, Any]]], source: Path | None
     ) -> None:
         for name, reason in self.common.make_workspace().items():
             logger.warning("%s is not applied: %s", name, reason)
         check_outputs({"--output": self.output}, {"--dataset-name": source})
         numbers = itertools.count()
-        made = rows(Repository(self.common.checkpoint(), self.common.revision))
+        made = rows(open_model_files(self.common.checkpoint(), self.common.revision))
         lines = dataset_lines(row for row, _ in zip(made, numbers, strict=False))
         if self.output is None:
             sys.stdout.writelines(lines)

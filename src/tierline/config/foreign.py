@@ -171,12 +171,12 @@ class ForeignFields(Block):
     enable_trtllm_sampler: bool | None = noticed(RUNTIME)
     torch_compile_enabled: bool = noticed(GPU_KERNELS, False)
 
-    tokenizer_mode: str = refused("the tokenizer always comes from tokenizer.json", "auto", "hf")
+    tokenizer_mode: str = refused("only tokenizer.json and GGUF are read", "auto", "hf")
     custom_tokenizer: Any = refused(NO_HOOKS)
     checkpoint_format: str | None = refused("only Hugging Face checkpoints are read", "HF")
     checkpoint_loader: Any = refused(NO_HOOKS)
     force_dynamic_quantization: bool = refused(
-        "it is for FP8 checkpoints (see quantization)", False
+        "it quantises to FP8 as the model runs (see quantization)", False
     )
     max_beam_width: int = refused(NO_BEAMS, 1)
     ray_worker_extension_cls: Any = refused(NO_HOOKS)

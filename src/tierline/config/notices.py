@@ -56,11 +56,11 @@ def idle_for_model(settings: Settings, has_experts: bool, has_state: bool) -> Re
     if not has_experts:
         sizes = (name for name in EXPERT_SIZES if (getattr(settings, name) or 1) > 1)
         yield from _each("the model has no experts", *sizes, _EXPERT_TOKENS)
-    if settings.quantization and settings.dtype != "auto":
+    if settings.rounding and settings.dtype != "auto":
         yield "dtype", "quantization decides how the weights are stored"
     elif settings.compute_precision == "half" and settings.dtype != "auto":
         yield "dtype", "compute_precision is half, which stores the weights as int16"
-    if settings.quantization and settings.kv_cache_config.dtype in ("float16", "float32"):
+    if settings.rounding and settings.kv_cache_config.dtype in ("float16", "float32", "fp8"):
         in_floats = "the weights are quantised, and a floating-point KV cache is read in float32"
         if settings.compute_precision == "half":
             yield "compute_precision", in_floats

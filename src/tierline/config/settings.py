@@ -27,7 +27,11 @@ _DTYPE_NAMES = {
     "bf16": "bfloat16",
     "float": "float32",
     "fp32": "float32",
+    "fp8_e4m3": "fp8",
 }
+# vLLM names some of its kernels, where only the format matters here.
+_METHOD_NAMES = {"awq_marlin": "awq", "gptq_marlin": "gptq", "modelopt_fp4": "modelopt"}
+_ROUNDINGS = "int8", "int4"
 
 
 def cache_bytes_from_environment() -> int | None:
@@ -103,11 +107,12 @@ class KvCacheConfig(ForeignKvCacheFields):
     enable_block_reuse: bool = setting(
         True, "Turn on prefix caching, which reuses the blocks of a prefix that was seen before."
     )
-    dtype: Literal["auto", "bfloat16", "float16", "float32", "int8"] = setting(
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "int8", "fp8"] = setting(
         "auto",
         "The type in which keys and values are stored. On the native backend, auto means float16,"
         " or int16 if compute_precision is half. On PyTorch it means the weights' type. bfloat16 is"
-        " only for PyTorch, and int8 only for the native backend.",
+        " only for PyTorch, and int8 only for the native backend. fp8 is E4M3, with the"
+        " checkpoint's scales if it has any.",
     )
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
@@ -159,23 +164,34 @@ class CudaGraphConfig(Block):
 
 
 class Settings(VllmFields, ForeignFields):
-    model: str | None = setting(None, "A Hugging Face model name, or a local folder.")
+    model: str | None = setting(
+        None,
+        "A Hugging Face model name, a local folder, a GGUF file, or `name:QUANT` for a GGUF file"
+        " there.",
+    )
     revision: str | None = setting(None, "The model's branch, tag or commit on the hub.")
     tokenizer: str | None = setting(None, "A name or folder to take the tokenizer from instead.")
     tokenizer_revision: str | None = setting(None, "The tokenizer's branch, tag or commit.")
     skip_tokenizer_init: bool = setting(False, "Load no tokenizer, and work on token ids alone.")
     download_dir: str | None = setting(None, "Where downloads go, in place of the hub's cache.")
     model_kwargs: dict[str, Any] | None = setting(None, "Values that override config.json's.")
-    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = setting(
         "auto", "dummy makes seeded random weights, and needs only config.json."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto",
         "The type in which weights are stored. On PyTorch, activations use it too. auto keeps the"
-        " checkpoint's type.",
+        " checkpoint's type. A quantised checkpoint's codes are kept, unless this is float32.",
     )
-    quantization: Literal["int8", "int4"] | None = setting(
-        None, "int8 or int4 quantises the weights as they load, on the native backend."
+    quantization: (
+        Literal[
+            "int8", "int4", "awq", "compressed-tensors", "fp8", "gguf", "gptq", "modelopt", "mxfp4"
+        ]
+        | None
+    ) = setting(
+        None,
+        "int8 or int4 quantises the weights as they load, on the native backend. A checkpoint's own"
+        " quantisation needs no setting, and the other values only check that it is the one named.",
     )
     compute_precision: Literal["full", "half"] = setting(
         "full",
@@ -275,12 +291,22 @@ class Settings(VllmFields, ForeignFields):
     @field_validator("quantization", mode="before")
     @classmethod
     def _name_quantization(cls, value: Any) -> Any:
-        return None if (name := str(value).lower()) == "none" else name
+        return None if (name := str(value).lower()) == "none" else _METHOD_NAMES.get(name, name)
 
     @field_validator("moe_expert_parallel_size", "moe_tensor_parallel_size", mode="before")
     @classmethod
     def _accept_unset(cls, value: Any) -> Any:
         return None if value in (-1, "-1") else value
+
+    @property
+    def rounding(self) -> str | None:
+        """The type to which weights that are floats get quantised as they load."""
+        return self.quantization if self.quantization in _ROUNDINGS else None
+
+    @property
+    def expected_method(self) -> str | None:
+        """How the user says that the checkpoint is quantised."""
+        return None if self.rounding else self.quantization
 
     @property
     def world_size(self) -> int:

@@ -95,7 +95,7 @@ class VllmFields(Block):
     pooler_config: Any = refused(_TEXT_ONLY)
     enable_prompt_embeds: bool = refused("a prompt is text or token ids", False)
     enable_mm_embeds: bool = refused(NO_IMAGES, False)
-    config_format: str = refused("only Hugging Face checkpoints are read", "auto", "hf")
+    config_format: str = refused("only Hugging Face and GGUF configs are read", "auto", "hf")
     hf_config_path: Any = refused(_OVERRIDE)
     rope_scaling: Any = refused(_OVERRIDE)
     rope_theta: Any = refused(_OVERRIDE)

@@ -55,7 +55,7 @@ def place(whole: Program, shard: Program, vector_bytes: VectorBytes) -> Placed:
         numbers = [number for number, other in enumerate(tables.windows) if other == window]
         for layer, size in layers.items():
             table = min(numbers, key=loads.__getitem__)
-            kv_places[layer] = KvPlace(table, loads[table])
+            kv_places[layer] = KvPlace(table, loads[table], *whole.cache_scales.get(layer, ()))
             loads[table] += size
 
     block_bytes, units = max(loads), _unit_bytes(shard)

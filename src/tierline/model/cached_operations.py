@@ -17,6 +17,8 @@ class KvPlace(NamedTuple):
 
     table: int  # which of a request's block tables
     offset: int  # in bytes, in each of its blocks
+    key_scale: float = 1.0  # a float8 cache holds the keys divided by this
+    value_scale: float = 1.0
 
 
 class StatePlace(NamedTuple):

@@ -47,7 +47,8 @@ def record(spec: ModelSpec, tensor_names: Container[str] = ()) -> Program:
     embed = ops.Embed(residual, Weight((embedding,)), spec.embedding_scale)
     prelude: tuple[Operation, ...] = ()
     if spec.layer_embedding_size:
-        prelude = tuple(layer_embeddings.prelude(scope_of(names.layers[: -len("layers")]), embed))
+        around_layers = names.layers[: names.layers.rfind(".") + 1]
+        prelude = tuple(layer_embeddings.prelude(scope_of(around_layers), embed))
     return Program(spec, residual, logits, (embed,), layers, (), head, prelude=prelude)
 
 

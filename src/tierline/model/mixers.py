@@ -67,6 +67,7 @@ class LatentAttentionSpec:
     rope: Rope
     interleaved: bool  # whether RoPE pairs adjacent values
     bias: bool = False
+    split_ups: bool = False  # whether the keys' and the values' projections have a tensor each
 
     @property
     def weights_per_column(self) -> int:

@@ -197,6 +197,18 @@ class Linear(Operation):
         bias = self.bias and self.bias.narrowed(*rows)
         return replace(self, weight=self.weight.narrowed(*rows), bias=bias)
 
+    def of_parts(self, kept: range) -> "Linear":
+        """A layer of its own for some of the weight's parts, which writes the same columns."""
+        parts, held = self.weight.parts, slice(kept.start, kept.stop)
+        sensitive = [index - kept.start for index in kept if index in self.sensitive]
+        return replace(
+            self,
+            weight=Weight(parts[held]),
+            bias=self.bias and Weight(self.bias.parts[held]),
+            first_column=self.first_column + sum(part.rows for part in parts[: kept.start]),
+            sensitive=range(sensitive[0], sensitive[-1] + 1) if sensitive else range(0),
+        )
+
 
 @dataclass(frozen=True)
 class QkNorm(Operation):

@@ -1,6 +1,7 @@
 """A model, or one rank's share of it, as lists of coarse operations that every backend runs."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
@@ -30,6 +31,8 @@ class Program:
     head: Operations  # runs on the rows that are sampled or scored; empty but in the last stage
     shard: Shard = Shard()
     prelude: Operations = ()  # prepares what all layers read, so every stage runs it
+    # By layer, what keys and values are divided by on their way into a float8 cache.
+    cache_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def body(self) -> Operations:
@@ -39,6 +42,11 @@ class Program:
     def weights(self) -> list[Weight]:
         """Each once, in order of first use. That order is part of stored blocks' identities."""
         return list(dict.fromkeys(w for op in self.body + self.head for w in op.each(Weight)))
+
+    def with_each_operation(self, change: Callable[[Operation], Iterable[Operation]]) -> "Program":
+        """Of the layers."""
+        layers = (tuple(new for op in layer for new in change(op)) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
 
     def buffers(self) -> set[Buffer]:
         return {buffer for op in self.body + self.head for buffer in op.each(Buffer)}

@@ -3,7 +3,8 @@
 Names are those of the checkpoint, without the layer's prefix and without ".weight".
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -74,14 +75,15 @@ class ExpertNames(NamedTuple):
     """Whole names, since stacked tensors may lack ".weight".
 
     With `{expert}` in them, each expert has tensors of its own. Without, one tensor stacks all the
-    experts, and `gate` and `up` are its two halves. If that is `transposed`, its inputs come before
-    its outputs, and the gate's outputs alternate with the up's.
+    experts. If `gate` and `up` name the same stack, they are its two halves, or its `alternating`
+    outputs. A stack that is `transposed` has its inputs before its outputs.
     """
 
     router: str
     gate: str
     up: str
     down: str
+    alternating: bool = False
     transposed: bool = False
 
     @classmethod
@@ -199,6 +201,8 @@ class ModelSpec:
     norm_offset: float = 0.0  # added to the weights of the norms, but not of a recurrent layer's
     layer_embedding_size: int = 0  # of a further embedding of the token, for each layer
     layouts: tuple[ModelNames, ...] = (ModelNames(),)  # the usual one first
+    # Other names for tensors that `model.layers` names itself. They are whole, but lack the prefix.
+    aliases: Mapping[str, str] = field(default_factory=dict)
     skipped: tuple[Skipped, ...] = ()
     notices: tuple[str, ...] = ()  # for whoever loads it
 

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from tierline.runtime.request import GenerationRequest as GenerationRequest
     from tierline.runtime.runtime import Runtime as Runtime
     from tierline.runtime.stats import Stats as Stats
-    from tierline.weights.repository import Repository as Repository
+    from tierline.weights.model_files import ModelFiles as ModelFiles
+    from tierline.weights.model_files import local_model_files as local_model_files
+    from tierline.weights.model_files import open_model_files as open_model_files
 
 # Imported on first use, so that `tierline cache` and a worker load only the parts that they need.
 _MODULES = {
@@ -42,7 +44,9 @@ _MODULES = {
     "StepRecord": "engine.loop",
     "Cost": "backends.interface",
     # A model's files.
-    "Repository": "weights.repository",
+    "ModelFiles": "weights.model_files",
+    "local_model_files": "weights.model_files",
+    "open_model_files": "weights.model_files",
     "ModelInfo": "runtime.model_info",
     "Model": "runtime.model",
     "end_tokens_of": "runtime.model_info",

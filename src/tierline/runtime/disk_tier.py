@@ -10,6 +10,7 @@ from tierline.config.sizes import format_size
 from tierline.core.keys import digest
 from tierline.errors import InputError
 from tierline.model import cache_layout
+from tierline.model.cached_operations import KvOperation
 from tierline.model.identity import describe
 from tierline.model.mixers import LatentAttentionSpec
 from tierline.model.parallel.layout import Layout
@@ -32,6 +33,9 @@ def cache_identity(backend: RankBackend, block_tokens: int, weights: bytes) -> b
     has_latents = any(isinstance(layer.mixer, LatentAttentionSpec) for layer in layers)
     if has_latents or tables != cache_layout.Tables():
         description["cache_groups"] = [cache_layout.VERSION, *tables]
+    if backend.needs.cache_dtype == "fp8":
+        places = (op.place for op in backend.program.body if isinstance(op, KvOperation))
+        description["cache_scales"] = [(p.key_scale, p.value_scale) for p in places if p]
     return digest((b"D", json.dumps(description, sort_keys=True).encode()), (b"W", weights))
 
 

@@ -11,6 +11,7 @@ from tierline.backends.interface import Needs
 from tierline.cluster.placement import Placement
 from tierline.config.resolve import Configuration
 from tierline.config.settings import Settings
+from tierline.config.sizes import format_size
 from tierline.core.cache import Cache, Tiers
 from tierline.core.scheduler import Policy, Scheduler
 from tierline.engine.loop import Engine, StepRecord
@@ -72,6 +73,12 @@ class Loaded:
     @property
     def dtype(self) -> str:
         return self.workers[0].needs.dtype
+
+    @property
+    def quantization(self) -> str | None:
+        """The checkpoint's main format, and what the setting made of any other weights."""
+        names = *self.workers[0].needs.formats[:1], self.settings.rounding
+        return " + ".join(filter(None, names)) or None
 
     @property
     def cache_dtype(self) -> str:
@@ -147,6 +154,7 @@ class _Loader:
         self._not_applied |= config.not_applied_on(self._on_gpu)
         for name, reason in self._not_applied.items():
             logger.warning("%s is not applied: %s", name, reason)
+        _log_expanded(self._needs)
         threads = None if self._on_gpu else config.settings.num_threads
         self._placements = world.place_ranks(surveys, threads)
         self._disk_blocks = disk_tier.size_disk_tier(config, _block_bytes_by_host(surveys))
@@ -260,6 +268,14 @@ def _policy(settings: Settings) -> Policy:
     )
 
 
+def _log_expanded(needs: Sequence[Needs]) -> None:
+    if names := dict.fromkeys(name for each in needs for name in each.expanded_formats):
+        logger.warning(
+            "Weights in %s are dequantised as they load, and then take %s of memory",
+            *(", ".join(names), format_size(sum(each.expanded_bytes for each in needs))),
+        )
+
+
 def _log_step(step: StepRecord) -> None:
     logger.info(
         "Step of %.2f ms: %d prompt tokens of %d requests, %d generating, %d finished",
@@ -278,7 +294,7 @@ def _log_loaded(loaded: Loaded) -> None:
         )
     logger.info(
         "Loaded %s in %.2f s: %s weights, %s kernels, %s%s",
-        *(settings.model, loaded.load_seconds, settings.quantization or loaded.dtype),
+        *(settings.model, loaded.load_seconds, loaded.quantization or loaded.dtype),
         first.needs.kernels,
         gpu.name if (gpu := first.needs.gpu) else f"num_threads {first.placement.threads}",
         f", {len(loaded.workers)} ranks" if len(loaded.workers) > 1 else "",

@@ -1,27 +1,34 @@
 """Everything about a model that is known without its weights."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tierline.config.sampling import SamplingParams
 from tierline.config.settings import Settings
-from tierline.errors import InputError, shown
+from tierline.errors import InputError
 from tierline.model.decoder import record, tables
 from tierline.model.families import spec_from_config
 from tierline.model.huggingface.overrides import idle_overrides
+from tierline.model.huggingface.quantization import stated_quantization
 from tierline.model.program import Program
 from tierline.model.spec import ModelSpec
 from tierline.runtime.model_info import ModelInfo, end_tokens_of
 from tierline.weights.checkpoint import Checkpoint
 from tierline.weights.dummy import DummyWeights
+from tierline.weights.model_files import open_checkpoint
 from tierline.weights.source import WeightSource
 from tierline.weights.tying import hold_equal_values
 
 logger = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_DUMMY_NOTICE = (
+    "Dummy weights are not in the checkpoint's quantised format, so their speed and size differ"
+    " from its own; set quantization to int8 or int4 to come nearer"
+)
 
 
 class Weights(NamedTuple):
@@ -32,8 +39,9 @@ class Weights(NamedTuple):
     notices: Sequence[str] = ()  # of tensors that are not read, say
 
 
-def _tied_as_stored(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
+def _tied_as_stored(checkpoint: Checkpoint) -> ModelSpec:
     """As in transformers, a stored output layer that differs from the embedding is used."""
+    spec = checkpoint.spec
     both = tables(spec, checkpoint.tensors)
     if not spec.tied_embeddings or any(t.name not in checkpoint.tensors for t in both):
         return spec
@@ -47,16 +55,50 @@ def _tied_as_stored(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     return replace(spec, tied_embeddings=False)
 
 
-def _on_unread(spec: ModelSpec, names: list[str]) -> Iterator[str]:
-    for what, prefixes in spec.skipped:
+def _on_unread(checkpoint: Checkpoint, names: list[str]) -> Iterator[str]:
+    for what, prefixes in checkpoint.spec.skipped:
         if count := sum(name.startswith(prefixes) for name in names):
             yield f"Skipping the checkpoint's {what} ({count} tensors), which Tierline does not run"
             names = [name for name in names if not name.startswith(prefixes)]
+    if names and checkpoint.refuses_unused:
+        raise InputError(
+            f"{checkpoint.name} has {len(names)} tensors that its family has no use for, such as"
+            f" {names[0]}, so it is a variant that Tierline does not compute"
+        )
     if names:
         yield (
             f"config.json has no use for {len(names)} of the checkpoint's tensors, such as"
             f" {names[0]}"
         )
+
+
+def _check_format(checkpoint: Checkpoint, settings: Settings) -> None:
+    """These settings only say what the user expects, as they may in vLLM."""
+    if settings.expected_method not in (None, checkpoint.method):
+        found = f"quantised with {checkpoint.method}" if checkpoint.method else "not quantised"
+        raise InputError(
+            f"quantization is {settings.quantization}, but {checkpoint.name} is {found}; remove the"
+            " setting, or choose int8 or int4 to quantise the weights as they load"
+        )
+    if settings.load_format not in (
+        "auto",
+        kind := "gguf" if checkpoint.method == "gguf" else "safetensors",
+    ):
+        raise InputError(f"load_format is {settings.load_format}, but {checkpoint.name} is {kind}")
+
+
+def _cache_scales(checkpoint: Checkpoint) -> Iterator[tuple[int, tuple[float, float]]]:
+    """Where each head has a scale of its own, the largest serves them all."""
+    for layer, tensors in checkpoint.cache_scales.items():
+        if layer not in checkpoint.spec.attentions:
+            continue  # a latent is normed, and so needs none
+        keys, values = (float(tensor.values().max(initial=0)) for tensor in tensors)
+        if not all(math.isfinite(scale) and scale > 1e-30 for scale in (keys, values)):
+            raise InputError(
+                f"{checkpoint.name}: the scales of layer {layer}'s KV cache are {keys} and"
+                f" {values}, but should be positive; choose another kv_cache_config.dtype"
+            )
+        yield layer, (keys, values)
 
 
 class Model(ModelInfo):
@@ -76,6 +118,7 @@ class Model(ModelInfo):
 
     def _read_sizes(self, config: dict[str, Any], source: str) -> tuple[int, int]:
         self.spec = spec_from_config(config, source)
+        self.is_quantized = stated_quantization(config) is not None
         return self.spec.vocab_size, self.spec.context
 
     def _idle_overrides(self, settings: Settings) -> list[str]:
@@ -91,28 +134,18 @@ class Model(ModelInfo):
         # From these settings, since they are the ones that every worker gets.
         spec = spec_from_config(self._config, self.repository.name, settings.max_seq_len)
         if settings.load_format == "dummy":
+            notices = [_DUMMY_NOTICE] if self.is_quantized or settings.expected_method else []
             source = DummyWeights(settings.seed or 0, spec.dtype)
-            return Weights(record(spec), source, spec.notices)
-        checkpoint = Checkpoint(self.repository)
-        self._check_weights_file(checkpoint)
-        program = record(_tied_as_stored(spec, checkpoint), checkpoint.tensors)
+            return Weights(record(spec), source, (*spec.notices, *notices))
+        checkpoint = open_checkpoint(self.repository, self._config, spec)
+        _check_format(checkpoint, settings)
+        program = record(_tied_as_stored(checkpoint), checkpoint.tensors)
+        if settings.kv_cache_config.dtype == "fp8":
+            program = replace(program, cache_scales=dict(_cache_scales(checkpoint)))
         unused = checkpoint.check(part for weight in program.weights() for part in weight.parts)
-        _, head = tables(
-            self.spec, checkpoint.tensors
-        )  # if it is not read, it is a copy of the embedding
-        unread = _on_unread(spec, [name for name in unused if name != head.name])
+        _, head = tables(checkpoint.spec, checkpoint.tensors)  # unread if it is a copy
+        unread = _on_unread(checkpoint, [name for name in unused if name != head.name])
         return Weights(program, checkpoint, (*spec.notices, *unread))
-
-    def _check_weights_file(self, checkpoint: Checkpoint) -> None:
-        """A config can send transformers to another file than the one that is read here."""
-        named = self._config.get("transformers_weights")
-        files = {tensor.path.name for tensor in checkpoint.tensors.values()}
-        is_sharded = named == "model.safetensors.index.json" and files != {"model.safetensors"}
-        if named and not is_sharded and files != {str(named)}:
-            raise InputError(
-                f"{self.repository.name}: transformers_weights in config.json names {shown(named)},"
-                " but other weights would be read; keep only that file, or remove the key"
-            )
 
     def complete(self, params: SamplingParams) -> SamplingParams:
         """A checked copy of the parameters, with the checkpoint's defaults filled in."""

@@ -11,8 +11,7 @@ from tierline.errors import InputError, shown
 from tierline.model.huggingface.overrides import overridden
 from tierline.model.huggingface.spellings import scales_rope
 from tierline.text.tokenizer import Tokenizer
-from tierline.textfile import read_json_object
-from tierline.weights.repository import Repository
+from tierline.weights.model_files import open_model_files
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +40,15 @@ def stated_size(config: Mapping[str, Any], key: str) -> int | None:
 class ModelInfo:
     def __init__(self, settings: Settings) -> None:
         if settings.model is None:
-            raise InputError("no model is given; name one on the Hugging Face hub, or a folder")
-        self.repository = Repository(settings.model, settings.revision, settings.download_dir)
-        if self.repository.folder and settings.revision:
-            logger.warning("revision is not applied: %s is a local folder", settings.model)
-        path = self.repository.require("config.json")
-        self._stored_config = read_json_object(path)
+            raise InputError(
+                "no model is given; name one on the Hugging Face hub, a folder or a GGUF file"
+            )
+        self.repository = open_model_files(settings.model, settings.revision, settings.download_dir)
+        if self.repository.is_local and settings.revision:
+            logger.warning("revision is not applied: %s is on this machine", settings.model)
+        self._stored_config, path = self.repository.read_config()
         self._config = config = overridden(self._stored_config, settings.model_kwargs or {})
-        source = f"{path} with model_kwargs" if settings.model_kwargs else str(path)
+        source = f"{path} with model_kwargs" if settings.model_kwargs else path
         size, self.context = self._read_sizes(config, source)
         self.tokenizer = None if settings.skip_tokenizer_init else self._find_tokenizer(settings)
         self.vocab_size = size or self.require_tokenizer(f"without vocab_size, {path}").vocab_size
@@ -69,8 +69,9 @@ class ModelInfo:
     def _find_tokenizer(self, settings: Settings) -> Tokenizer | None:
         if settings.tokenizer or settings.tokenizer_revision:
             name = settings.tokenizer or self.repository.name
-            return Tokenizer(Repository(name, settings.tokenizer_revision, settings.download_dir))
-        return Tokenizer(self.repository) if self.repository.find("tokenizer.json") else None
+            where = settings.tokenizer_revision, settings.download_dir
+            return Tokenizer(open_model_files(name, *where, expected=["tokenizer.json"]))
+        return Tokenizer(self.repository) if self.repository.has_tokenizer() else None
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

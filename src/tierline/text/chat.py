@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tierline.errors import InputError, shown
 from tierline.textfile import read_text
-from tierline.weights.repository import Repository
+from tierline.weights.model_files import ModelFiles
 
 Message = Mapping[str, Any]
 
@@ -142,17 +142,17 @@ class ChatTemplate:
         return source
 
 
-def _read_template(repository: Repository, filename: str) -> str | None:
+def _read_template(repository: ModelFiles, filename: str) -> str | None:
     path = repository.find(filename)
     return read_text(path, _MAX_TEMPLATE_CHARACTERS) if path else None
 
 
-def _read_named(repository: Repository, name: str) -> str | None:
+def _read_named(repository: ModelFiles, name: str) -> str | None:
     return _read_template(repository, f"additional_chat_templates/{name}.jinja")
 
 
 def read_chat_template(
-    repository: Repository, config: Mapping[str, Any], special_tokens: Mapping[str, str]
+    repository: ModelFiles, config: Mapping[str, Any], special_tokens: Mapping[str, str]
 ) -> ChatTemplate:
     """Template files win over `config`, which is tokenizer_config.json."""
     sources = _by_name(

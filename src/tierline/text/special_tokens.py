@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from tierline.errors import InputError, shown
-from tierline.weights.repository import Repository
+from tierline.weights.model_files import ModelFiles
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _CLASS_DEFAULTS = {
 
 
 def add_declared_tokens(
-    tokenizer: tokenizers.Tokenizer, repository: Repository, config: Mapping[str, Any]
+    tokenizer: tokenizers.Tokenizer, repository: ModelFiles, config: Mapping[str, Any]
 ) -> dict[str, str]:
     """`config` is tokenizer_config.json. Returns the text of each token that has a role."""
     older = repository.read_json("special_tokens_map.json")

@@ -9,24 +9,21 @@ import tokenizers
 from tierline.errors import InputError
 from tierline.text.chat import read_chat_template
 from tierline.text.special_tokens import add_declared_tokens
-from tierline.textfile import read_text
-from tierline.weights.repository import Repository
+from tierline.weights.model_files import ModelFiles
 
 logger = logging.getLogger(__name__)
 
-_MAX_FILE_CHARACTERS = 256 << 20
 # From this length on, other threads run while a text is encoded.
 _LONG_TEXT = 1 << 13
 
 
 class Tokenizer:
-    def __init__(self, repository: Repository) -> None:
-        path = repository.require("tokenizer.json")
-        text = read_text(path, _MAX_FILE_CHARACTERS)
+    def __init__(self, repository: ModelFiles) -> None:
+        text, source = repository.read_tokenizer()
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"{path} is not a tokenizer ({error}); download it again") from None
+            raise InputError(f"{source} is not a tokenizer ({error}); download it again") from None
         # Some files keep the settings of their last training run.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

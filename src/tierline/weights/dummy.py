@@ -1,13 +1,11 @@
 """Seeded random weights, for measuring a model of which there is only a config.json."""
 
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tierline.model.tensors import Slice
-from tierline.weights.source import chunk_rows
+from tierline.weights.source import Chunks, chunk_rows
 
 
 class DummyWeights:
@@ -20,7 +18,10 @@ class DummyWeights:
     def dtype_of(self, part: Slice) -> str:
         return self._dtype
 
-    def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
+    def quantization_of(self, part: Slice) -> None:
+        return None
+
+    def read(self, part: Slice) -> Chunks:
         draws_per_row = -(-part.columns // 4)  # a draw has 64 bits, and a value takes 16
         generator = np.random.PCG64([self._seed, zlib.crc32(part.name.encode())])
         generator.advance(part.first_row * draws_per_row)

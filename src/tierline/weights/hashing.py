@@ -1,15 +1,12 @@
 """Hashes every byte of the weights as it passes from a source to the backend."""
 
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 from blake3 import blake3
-from numpy.typing import NDArray
 
 from tierline.model.tensors import Slice
-from tierline.weights.source import WeightSource
+from tierline.weights.source import Chunks, Quantization, WeightSource, label_of
 
 _HANDOVER_VALUES = 1 << 16  # fewer are hashed sooner than a thread wakes
 
@@ -26,9 +23,12 @@ class HashingSource:
     def dtype_of(self, part: Slice) -> str:
         return self._source.dtype_of(part)
 
-    def read(self, part: Slice) -> Iterator[tuple[NDArray[np.uint8], str]]:
-        hasher, dtype, reader = blake3(), "", threading.get_ident()
-        for chunk, dtype in self._source.read(part):
+    def quantization_of(self, part: Slice) -> Quantization | None:
+        return self._source.quantization_of(part)
+
+    def read(self, part: Slice) -> Chunks:
+        hasher, label, reader = blake3(), "", threading.get_ident()
+        for chunk, form in self._source.read(part):
             if part.rows * part.columns < _HANDOVER_VALUES:
                 hasher.update(chunk.data)
             else:
@@ -36,8 +36,9 @@ class HashingSource:
                 if earlier := self._hashing.get(reader):
                     earlier.result()
                 self._hashing[reader] = self._helpers.submit(hasher.update, chunk.data)
-            yield chunk, dtype
-        self._hashers[f"{part.name} {part.first_row} {part.rows} {part.columns} {dtype}\n"] = hasher
+            label = label_of(form)
+            yield chunk, form
+        self._hashers[f"{part.name} {part.first_row} {part.rows} {part.columns} {label}\n"] = hasher
 
     def digest(self) -> bytes:
         """Of all that was read, in whatever order and from whatever files. Ends the reading."""

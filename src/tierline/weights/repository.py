@@ -2,13 +2,22 @@
 
 import logging
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tierline.errors import InputError, shown
-from tierline.textfile import read_json_object
+from tierline.textfile import read_json_object, read_text
 
 logger = logging.getLogger(__name__)
+
+_MAX_TOKENIZER_CHARACTERS = 256 << 20
+
+
+def _files_in(folder: Path) -> list[str]:
+    """And in its own folders, where publishers keep the parts of a large model."""
+    return [
+        path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*"))
+    ]
 
 
 class Repository:
@@ -22,17 +31,13 @@ class Repository:
         try:
             path = Path(name).expanduser()
             self.folder = path if name and path.is_dir() else None
-            is_file = path.is_file()
             self._cache = Path(cache).expanduser().resolve() if cache else None
         except (OSError, RuntimeError) as error:
             raise InputError(f"cannot open {shown(name, 300)}: {error}") from None
-        if is_file:
-            raise InputError(
-                f"{name} is a file; give the folder that holds config.json and the safetensors"
-                " weights (GGUF and engine files are not read)"
-            )
         if self.folder is None and (not name or name[0] in "/.~" or name.count("/") > 1):
             raise InputError(f"there is no folder {shown(name, 300)}; check the model's path")
+        self.is_local = self.folder is not None
+        self.location = str(self.folder.absolute()) if self.folder else name
 
     def find(self, filename: str) -> Path | None:
         """None if there is no such file. One that is there but cannot be had is an error."""
@@ -51,6 +56,40 @@ class Repository:
         """Empty if there is no such file."""
         path = self.find(filename)
         return read_json_object(path) if path else {}
+
+    def read_config(self) -> tuple[dict[str, Any], str]:
+        path = self.require("config.json")
+        return read_json_object(path), str(path)
+
+    def has_tokenizer(self) -> bool:
+        return self.find("tokenizer.json") is not None
+
+    def read_tokenizer(self) -> tuple[str, str]:
+        path = self.require("tokenizer.json")
+        return read_text(path, _MAX_TOKENIZER_CHARACTERS), str(path)
+
+    def list_files(self) -> list[str]:
+        """With the hub out of reach, those that are downloaded."""
+        if self.folder:
+            return _files_in(self.folder)
+        import huggingface_hub as hub
+
+        try:
+            return hub.list_repo_files(self.name, revision=self.revision)
+        except Exception as error:
+            if downloaded := self.downloaded_files():
+                return downloaded
+            raise self._explained(error) from None
+
+    def downloaded_files(self) -> list[str]:
+        import huggingface_hub as hub
+
+        try:
+            options: dict[str, Any] = {"revision": self.revision, "cache_dir": self._cache}
+            folder = hub.snapshot_download(self.name, local_files_only=True, **options)
+        except (OSError, ValueError):
+            return []
+        return _files_in(Path(str(folder)))
 
     def _download(self, filename: str) -> Path | None:
         # Imported here because it is slow, and a local folder has no use for it.
@@ -83,18 +122,13 @@ class Repository:
                 f"asking for {filename} gave {reason}. Try again, or set HF_HUB_OFFLINE=1 to use"
                 " only what is downloaded"
             ) from None
-        except errors.GatedRepoError:
-            raise self._failure("it is gated. Accept its licence, and set HF_TOKEN") from None
-        except errors.RepositoryNotFoundError:
-            raise self._failure("no such folder or model. If it is private, set HF_TOKEN") from None
-        except errors.RevisionNotFoundError:
-            raise self._failure(f"it has no revision {shown(self.revision)}") from None
         except Exception as error:  # the client's transports each have errors of their own
-            raise self._failure(str(error).strip().partition("\n")[0]) from None
+            raise self._explained(error) from None
         self._downloaded |= not (isinstance(known, str) and Path(found).samefile(known))
         if not self._pinned:
             # The folder is named after the commit. Later files come from the same one.
-            self.revision, self._pinned = Path(found).parent.name, True
+            snapshot = Path(found).parents[len(PurePosixPath(filename).parts) - 1]
+            self.revision, self._pinned = snapshot.name, True
         return Path(found)
 
     @cached_property
@@ -115,6 +149,18 @@ class Repository:
             )
             return True
         return False
+
+    def _explained(self, error: Exception) -> InputError:
+        from huggingface_hub import errors
+
+        match error:
+            case errors.GatedRepoError():
+                return self._failure("it is gated. Accept its licence, and set HF_TOKEN")
+            case errors.RepositoryNotFoundError():
+                return self._failure("no such folder or model. If it is private, set HF_TOKEN")
+            case errors.RevisionNotFoundError():
+                return self._failure(f"it has no revision {shown(self.revision)}")
+        return self._failure(str(error).strip().partition("\n")[0])
 
     def _failure(self, reason: str) -> InputError:
         return InputError(f"cannot get {self.name} from the Hugging Face hub: {reason}")

@@ -82,6 +82,7 @@ def test_batches_chunks_threads_pauses_and_hits_change_no_bit(make_llm, tmp_path
         *[("auto", None, "half")] * 2,
         ("int8", "int4", "half"),
         ("float16", None, "half"),
+        ("fp8", None, "full"),
     ]:
         prompts, params = random_workload(rng)
         dtype = rng.choice(["bfloat16", "float16", "float32"])
@@ -121,6 +122,7 @@ def test_batches_chunks_threads_pauses_and_hits_change_no_bit(make_llm, tmp_path
         *({"dtype": dtype} for dtype in ("bfloat16", "float16", "float32")),
         *({"quantization": dtype, "kv_cache_dtype": "int8"} for dtype in ("int8", "int4")),
         *({"compute_precision": "half", "kv_cache_dtype": dtype} for dtype in ("auto", "int8")),
+        {"kv_cache_dtype": "fp8"},
     ],
     ids=lambda types: " ".join(types.values()),
 )

@@ -60,8 +60,9 @@ class Valueless(Cpu):
         return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.place), None
 
 
-def run_steps(config, dtype):
-    program, settings = record(spec_from_config(config, "config")), Settings(dtype=dtype)
+def run_steps(config, dtype, cache_dtype="auto"):
+    program = record(spec_from_config(config, "config"))
+    settings = Settings(dtype=dtype, kv_cache_config={"dtype": cache_dtype})
     layout = Layout(1, 1, 1, (len(program.layers),))
     engine = backend.TorchBackend(program, DummyWeights(0, dtype), settings, layout, None)
     engine.load(1)
@@ -92,6 +93,8 @@ def main(dtype):
     hybrids = WIDE_HEADS, SINKS, LATENT, DELTA_RULE, MAMBA
     for config in (DENSE, MIXTURE, GROUPED, NO_ROPE, POST_NORMS, *hybrids):
         run_steps(config, dtype)
+    if dtype == "bfloat16":
+        run_steps(DENSE, dtype, "fp8")
     for kernel in compiled.values():
         found = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
         print(json.dumps({"name": kernel.name, "wgmma": "wgmma" in kernel.asm["ptx"], **found}))

@@ -124,6 +124,20 @@ def test_a_float16_cache_saturates(trial):
     assert after[4][0, :, 0].tolist() == [[-65504] * 2] * 2
 
 
+def test_a_float8_cache_rounds_as_pytorch_does(trial):
+    heads, codes = Heads(1, 1, 128, 1, 0), torch.arange(127, dtype=torch.uint8)
+    numbers = torch.cat([codes.view(torch.float8_e4m3fn).float(), torch.tensor([600.0, 9e3])])
+    halfway = (numbers[:-1] + numbers[1:]) / 2
+    rows = torch.stack(
+        [torch.cat([halfway, -halfway, 2 * halfway * near]) for near in (1, 0.99, 1.01)]
+    )
+    cache, slots = torch.zeros(1, 2, 4, 128, dtype=torch.uint8), torch.arange(3, dtype=torch.int32)
+    _, after = trial.compare(
+        "rope_store", rows.to(trial.dtype), heads, None, None, cache, slots, (1.0, 0.5)
+    )
+    assert after[4][0, 0, 0, :5].tolist() == [128, 130, 130, 132, 132]
+
+
 def attention_step(trial, heads, block_tokens, spans, padding):
     """Requests in scattered blocks of a cache that is NaN wherever nothing was stored."""
     counts = [-(-(position + rows) // block_tokens) for position, rows in spans]

@@ -18,7 +18,7 @@ def spec(**changes):
         ({"architectures": ["LlamaForSequenceClassification"]}, "nearest is LlamaForCausalLM"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2.*GPT2LMHeadModel"),
         ({"model_type": None}, "model_type None"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'.*bfloat16"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'.*reads awq"),
         ({"quantization": {"bits": 4}}, "quantised"),
         ({"hidden_act": "gelu"}, "hidden_act cannot be 'gelu'.*silu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*nearest is yarn"),

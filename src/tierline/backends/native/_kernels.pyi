@@ -17,6 +17,9 @@ class Dtype(enum.Enum):
     int8 = 3
     int4 = 4
     int16 = 5
+    fp8 = 6
+    power = 7
+    coded = 8
 
 def supported_targets() -> list[str]: ...
 def matches_scalar(target: str, /) -> bool: ...
@@ -35,6 +38,23 @@ def pack_rows(
 
 class Matrix:
     def __init__(self, data: _Bytes, dtype: Dtype, outputs: int, inputs: int) -> None: ...
+
+class CodedLayout:
+    def __init__(
+        self,
+        dtype: Dtype,
+        inputs: int,
+        bits: int,
+        table: list[int],
+        planes: list[tuple[Dtype, int]],
+        order: NDArray[np.int32] | None,
+        has_short_groups: bool,
+    ) -> None: ...
+    def matrix_bytes(self, outputs: int, /) -> int: ...
+    def matrix(self, data: _Bytes, outputs: int) -> Matrix: ...
+    def pack_rows(
+        self, source: _Bytes, matrix: _Bytes, first_output: int, part_count: int, part: int
+    ) -> bool: ...
 
 class Transport: ...
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierline.backends.blocks import flat_tables, placed
+from tierline.backends.formats import formats_of
 from tierline.backends.interface import (
     ADJUSTMENT,
     Cost,
@@ -19,6 +20,7 @@ from tierline.backends.interface import (
 from tierline.backends.memory import reserve
 from tierline.backends.native import _kernels
 from tierline.backends.native.binding import bind_program
+from tierline.backends.native.codings import Codings
 from tierline.backends.native.packing import PackedWeights, WeightLayout
 from tierline.backends.native.profile import costs_by_kind
 from tierline.backends.native.quantization import (
@@ -82,13 +84,17 @@ class NativeBackend:
         mesh: Mesh | None,
     ) -> None:
         block_tokens = settings.kv_cache_config.tokens_per_block
+        codings = Codings(whole, source, dequantizes=settings.dtype == "float32")
+        whole = codings.with_gates_apart(whole)
         dtype, own = cache_dtype(settings, whole), shard(whole, layout, mesh.rank if mesh else 0)
         program, tables, block_bytes = placed(whole, own, block_tokens, dtype)
-        is_int4 = settings.quantization == "int4"
-        self.program = with_sensitive_parts_apart(program) if is_int4 else program
+        if settings.quantization == "int4":
+            program = with_sensitive_parts_apart(program)
+        self.program = codings.with_segments_apart(program)
         self._settings, self._mesh = settings, mesh
         self.executor: _kernels.Executor | None = None
-        self._places = WeightLayout(self.program, source, settings.dtype, integer_dtype(settings))
+        types = settings.dtype, integer_dtype(settings)
+        self._places = places = WeightLayout(self.program, source, codings, *types)
         self._in_words = attends_in_int16(settings, whole)
         self.numerics = f"native {NUMERICS_VERSION}" + (", int16 attention" * self._in_words)
         self.weight_dtypes: Sequence[str] = [place.dtype for place in self._places.places.values()]
@@ -100,6 +106,9 @@ class NativeBackend:
             scratch_bytes=_scratch_bytes(program, settings),
             block_bytes=block_bytes,
             tables=tables,
+            formats=formats_of(whole.weights(), source),
+            expanded_formats=formats_of(places.expanded, source),
+            expanded_bytes=sum(places.places[weight].size for weight in places.expanded),
         )
 
     def load(self, threads: int) -> None:

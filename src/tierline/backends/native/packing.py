@@ -3,17 +3,17 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import cache
 
 from tierline.backends.memory import reserve
 from tierline.backends.native import _kernels
+from tierline.backends.native.codings import Codings, coded_layout, finely_rounded
 from tierline.backends.native.quantization import quantized_dtypes
 from tierline.model.program import Program
 from tierline.model.tensors import Weight
-from tierline.weights.rearranging import read_rearranged
-from tierline.weights.source import ELEMENT_BYTES, WeightSource, not_finite
+from tierline.weights.numbers import Bytes
+from tierline.weights.rearranging import read_floats, read_rearranged
+from tierline.weights.source import Form, WeightSource, not_finite, row_bytes
 
 _CACHE_LINE = 64
 _MOST_LOADERS = 16  # each holds two chunks, and more would only wait for memory or the disk
@@ -25,13 +25,16 @@ def _round_up(count: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class _Place:
-    dtype: str
+    dtype: str  # or a coding's label
     outputs: int
     inputs: int
     offset: int
+    coded: _kernels.CodedLayout | None = None
 
     @property
     def size(self) -> int:
+        if self.coded:
+            return self.coded.matrix_bytes(self.outputs)
         return _kernels.matrix_bytes(_kernels.Dtype[self.dtype], self.outputs, self.inputs)
 
 
@@ -39,24 +42,36 @@ class WeightLayout:
     """Where each weight goes in one region of memory. Known before anything is loaded."""
 
     def __init__(
-        self, program: Program, source: WeightSource, dtype: str, quantization: str | None
+        self,
+        program: Program,
+        source: WeightSource,
+        codings: Codings,
+        dtype: str,
+        quantization: str | None,
     ) -> None:
         self.source = source
         self.places: dict[Weight, _Place] = {}
+        self.expanded: list[Weight] = []  # quantised in the checkpoint, but not here
         self.size = 0
         bytes_by_dtype: Counter[str] = Counter()
         quantized = quantized_dtypes(program, quantization) if quantization else {}
+        layout_of = cache(coded_layout)  # so that equal layers can share their rounded inputs
+        fine = finely_rounded(program)
         for weight in program.weights():
-            unit = _kernels.LANES if weight.gated else 1
+            unit, inputs = _kernels.LANES if weight.gated else 1, weight.parts[0].columns
             outputs = sum(_round_up(part.rows, unit) for part in weight.parts)
             whole = self._dtype(weight, "auto" if quantization or weight.precise else dtype)
-            place = _Place(
-                quantized.get(weight, whole), outputs, weight.parts[0].columns, self.size
-            )
+            if coding := codings.of(weight.parts[0]):
+                coded = layout_of(coding, inputs, weight in fine)
+                place = _Place(coding.label, outputs, inputs, self.size, coded)
+            else:
+                place = _Place(quantized.get(weight, whole), outputs, inputs, self.size)
+                if any(map(source.quantization_of, weight.parts)):
+                    self.expanded.append(weight)
             self.places[weight] = place
             self.size += _round_up(place.size, _CACHE_LINE)
             bytes_by_dtype[whole] += place.size
-        # Reports name int8 and int4 apart, beside the type that they were made from.
+        # Reports name any quantisation apart, beside the type that it was made from.
         self.dtype = "int16" if quantization == "int16" else bytes_by_dtype.most_common(1)[0][0]
 
     def _dtype(self, weight: Weight, chosen: str) -> str:
@@ -78,30 +93,31 @@ class PackedWeights:
     def matrix(self, weight: Weight) -> _kernels.Matrix:
         """A vector is a matrix with one input."""
         place = self._layout.places[weight]
+        if place.coded:
+            return place.coded.matrix(self._bytes(place), place.outputs)
         dtype = _kernels.Dtype[place.dtype]
         return _kernels.Matrix(self._bytes(place), dtype, place.outputs, place.inputs)
 
-    def _bytes(self, place: _Place) -> NDArray[np.uint8]:
+    def _bytes(self, place: _Place) -> Bytes:
         return self._memory[place.offset : place.offset + place.size]
 
     def _load(self, weight: Weight) -> None:
-        place = self._layout.places[weight]
-        output = 0
+        place, output = self._layout.places[weight], 0
+        read = read_rearranged if place.coded else read_floats
         for index, part in enumerate(weight.parts):
-            if weight.gated:
-                output = 0
-            for chunk, dtype in read_rearranged(self._layout.source, part):
-                finite = _kernels.pack_rows(
-                    self._target,
-                    chunk,
-                    _kernels.Dtype[dtype],
-                    place.inputs,
-                    self._bytes(place),
-                    _kernels.Dtype[place.dtype],
-                    first_output=output,
-                    part_count=len(weight.parts) if weight.gated else 1,
-                    part=index if weight.gated else 0,
-                )
-                if not finite:
-                    raise not_finite(part, dtype, place.dtype)
-                output += chunk.size // (place.inputs * ELEMENT_BYTES[dtype])
+            output, turns = (0, (len(weight.parts), index)) if weight.gated else (output, (1, 0))
+            for chunk, form in read(self._layout.source, part):
+                if not self._pack(chunk, form, place, output, *turns):
+                    raise not_finite(part, form, place.dtype)
+                output += chunk.size // row_bytes(form, place.inputs)
+
+    def _pack(
+        self, chunk: Bytes, form: Form, place: _Place, output: int, parts: int, part: int
+    ) -> bool:
+        if place.coded:
+            return place.coded.pack_rows(chunk, self._bytes(place), output, parts, part)
+        stored, kept = _kernels.Dtype[str(form)], _kernels.Dtype[place.dtype]
+        matrix = self._bytes(place)
+        return _kernels.pack_rows(
+            self._target, chunk, stored, place.inputs, matrix, kept, output, parts, part
+        )

@@ -1,7 +1,6 @@
 """Decides how many bits the weights and the cache keep, the same on every rank."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 
 from tierline.backends.native._kernels import LANES
@@ -14,7 +13,7 @@ from tierline.model.tensors import Weight
 
 def integer_dtype(settings: Settings) -> str | None:
     """The type to which the weights are rounded, or None if they stay floats."""
-    return settings.quantization or ("int16" if settings.compute_precision == "half" else None)
+    return settings.rounding or ("int16" if settings.compute_precision == "half" else None)
 
 
 def _may_attend_in_int16(settings: Settings, whole: Program) -> bool:
@@ -45,17 +44,9 @@ def with_sensitive_parts_apart(program: Program) -> Program:
         if any(segment.size % LANES for segment in op.heads.segments[: cuts[-2]]):
             yield op
             return
-        for start, stop in pairwise(cuts):
-            yield replace(
-                op,
-                weight=Weight(op.weight.parts[start:stop]),
-                bias=op.bias and Weight(op.bias.parts[start:stop]),
-                first_column=sum(part.rows for part in op.weight.parts[:start]),
-                sensitive=range(stop - start if start in op.sensitive else 0),
-            )
+        yield from (op.of_parts(range(*ends)) for ends in pairwise(cuts))
 
-    layers = (tuple(new for op in layer for new in parted(op)) for layer in program.layers)
-    return replace(program, layers=tuple(layers))
+    return program.with_each_operation(parted)
 
 
 def quantized_dtypes(program: Program, quantization: str) -> dict[Weight, str]:

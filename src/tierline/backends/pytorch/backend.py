@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tierline.backends import gpus
 from tierline.backends.blocks import placed
+from tierline.backends.formats import formats_of
 from tierline.backends.interface import Cost, Draw, Needs, Outcome
 from tierline.backends.pytorch import exhaustion
 from tierline.backends.pytorch.batch import Packer
@@ -35,7 +36,8 @@ from tierline.model.parallel.all_reduce import shard_with_sums
 from tierline.model.parallel.layout import Layout, even_part
 from tierline.model.program import Program
 from tierline.storage.memory import BlockMemory
-from tierline.weights.source import ELEMENT_BYTES, WeightSource
+from tierline.weights.numbers import ELEMENT_BYTES
+from tierline.weights.source import WeightSource
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +108,9 @@ class TorchBackend:
             scratch_bytes=0 if device.gpu else scratch_bytes(program, settings, on_gpu=False),
             block_bytes=block_bytes,
             tables=tables,
+            formats=(formats := formats_of(whole.weights(), source)),
+            expanded_formats=formats,
+            expanded_bytes=weight_bytes(program, dtype, only_quantized=source),
             gpu=device.gpu,
             free_gpu_bytes=self._free_at_start() if device.gpu else 0,
         )

@@ -32,6 +32,12 @@ def _table(op: ops.KvOperation) -> int:
     return op.place.table
 
 
+def _scales(op: ops.KvOperation) -> tuple[float, float]:
+    """By which the cached keys and values have been divided."""
+    assert op.place is not None
+    return op.place.key_scale, op.place.value_scale
+
+
 @bind.register
 def _rope_store(op: ops.RopeStore, workspace: Workspace) -> Bound:
     if op.value_norm and not op.norms:
@@ -39,11 +45,12 @@ def _rope_store(op: ops.RopeStore, workspace: Workspace) -> Bound:
     norms = HeadNorms(workspace.stack(op.norms), op.epsilon, op.value_norm) if op.norms else None
     angles = workspace.angles(op.rope) if op.rope else None
     cache, table = _kv_view(op, 2 * op.heads.kv * op.stores, workspace), _table(op)
-    rope_store = workspace.kernels.rope_store
+    rope_store, (key_scale, value_scale) = workspace.kernels.rope_store, _scales(op)
 
     def run(step: Pass) -> None:
         rotation = step.rotation(angles) if angles else None
-        rope_store(step[op.buffer], op.heads, norms, rotation, cache(step), step.batch.slots[table])
+        stored = cache(step), step.batch.slots[table], (1 / key_scale, 1 / value_scale)
+        rope_store(step[op.buffer], op.heads, norms, rotation, *stored)
 
     return run
 
@@ -51,12 +58,16 @@ def _rope_store(op: ops.RopeStore, workspace: Workspace) -> Bound:
 @bind.register
 def _attention(op: ops.Attention, workspace: Workspace) -> Bound:
     cache, table = _kv_view(op, 2 * op.heads.kv, workspace), _table(op)
-    scores = Scores(op.scale, op.window, op.score_cap, workspace.weight_or_none(op.sinks))
+    key_scale, value_scale = _scales(op)
+    scores = Scores(
+        op.scale * key_scale, op.window, op.score_cap, workspace.weight_or_none(op.sinks)
+    )
     attend = workspace.kernels.attend
 
     def run(step: Pass) -> None:
         rows = step[op.buffer]
         output = attend(rows, op.heads, cache(step), step.batch.contexts[table], scores)
+        output = output if value_scale == 1 else output * value_scale
         step[op.output] = output * rows[:, -output.shape[1] :].sigmoid() if op.gated else output
 
     return run

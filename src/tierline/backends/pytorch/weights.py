@@ -10,14 +10,16 @@ from torch import Tensor
 
 from tierline.model.program import Program
 from tierline.model.tensors import Weight
-from tierline.weights.rearranging import read_rearranged
-from tierline.weights.source import ELEMENT_BYTES, WeightSource, not_finite
+from tierline.weights.numbers import ELEMENT_BYTES
+from tierline.weights.rearranging import read_floats
+from tierline.weights.source import WeightSource, not_finite
 
 Stack: TypeAlias = tuple[Weight, ...]  # weights of one shape, which share a tensor
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
+    """fp8 is held as bytes, which the kernels convert, since older GPUs have no such type."""
+    dtype: torch.dtype = torch.uint8 if name == "fp8" else getattr(torch, name)
     return dtype
 
 
@@ -50,8 +52,10 @@ def _shape(stack: Stack) -> tuple[int, int, int]:
     return len(stack), sum(part.rows for part in stack[0].parts), len(_inputs(stack[0]))
 
 
-def weight_bytes(program: Program, dtype: str) -> int:
+def weight_bytes(program: Program, dtype: str, only_quantized: WeightSource | None = None) -> int:
     stacks = set(_stacks(program))
+    if only_quantized:
+        stacks = {stack for stack in stacks if only_quantized.quantization_of(stack[0].parts[0])}
     return sum(math.prod(_shape(stack)) * ELEMENT_BYTES[_dtype(stack, dtype)] for stack in stacks)
 
 
@@ -73,7 +77,7 @@ def read_into(target: Tensor, weight: Weight, source: WeightSource, dtype: str) 
     inputs, row = _inputs(weight), 0
     for part in weight.parts:
         first, stored = row, dtype
-        for chunk, stored in read_rearranged(source, part):
+        for chunk, stored in read_floats(source, part):
             rows = torch.from_numpy(chunk).view(torch_dtype(stored)).view(-1, part.columns)
             target[row : row + len(rows)] = rows[:, inputs.start : inputs.stop].to(target.device)
             row += len(rows)

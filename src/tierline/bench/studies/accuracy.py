@@ -61,12 +61,13 @@ def _windows(job: Accuracy, model: Model) -> list[Window]:
     return [opening + tokens[start + len(opening) : start + size] for start in starts]
 
 
-def _unquantised(config: Configuration) -> Configuration:
+def _unquantised(config: Configuration, model: Model) -> Configuration:
+    """A quantised checkpoint is compared with its own weights, dequantised to float32."""
     cache = config.settings.kv_cache_config.model_copy(update={"dtype": "auto"})
     values = {
         "quantization": None,
         "compute_precision": "full",
-        "dtype": "auto",
+        "dtype": "float32" if model.is_quantized else "auto",
         "kv_cache_config": cache,
     }
     return Configuration(config.settings.model_copy(update=values), config.origins)
@@ -99,7 +100,7 @@ def _score(
             raise InputError(f"--window: {runtime.refusal(size - 1)}")
         side |= {
             "dtype": loaded.dtype,
-            "quantization": loaded.settings.quantization,
+            "quantization": loaded.quantization,
             "compute_precision": loaded.settings.compute_precision,
             "kv_cache_dtype": loaded.cache_dtype,
             "weight_bytes": sum(worker.needs.weight_bytes for worker in loaded.workers),
@@ -116,7 +117,7 @@ def measure_accuracy(job: Accuracy) -> dict[str, Any]:
     model = Model(job.config.settings)
     windows = _windows(job, model)
     size = len(windows[0])
-    unquantised = _unquantised(job.config)
+    unquantised = _unquantised(job.config, model)
     if unquantised.settings == job.config.settings:
         logger.warning("The settings are the reference's own; try --quantization int8")
     at_once = max(1, _HELD_BYTES // (size // 2 * model.spec.vocab_size * 4))

@@ -17,7 +17,7 @@ from tierline.bench.reports.files import as_json, write_whole
 from tierline.bench.studies.figures import at
 from tierline.bench.targets.endpoint.address import Address
 from tierline.errors import InputError
-from tierline.runtime import Repository
+from tierline.runtime import local_model_files
 from tierline.textfile import read_json_object
 
 logger = logging.getLogger(__name__)
@@ -51,12 +51,10 @@ def _definition(benchmark: Benchmark, content_of: Callable[[Path], str]) -> dict
         value = getattr(benchmark, field.name)
         if field.name not in _NOT_DEFINING and value not in (field.default, {}):
             given[f"--{field.name}"] = content_of(value) if isinstance(value, Path) else value
-    folder = Repository(str(benchmark.config.settings.model)).folder
-    if folder and (folder / "config.json").exists():
-        weights = sorted(
-            (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in folder.glob("*.safetensors")
-        )
-        given["the model's files"] = content_of(folder / "config.json"), weights
+    config, files = local_model_files(str(benchmark.config.settings.model))
+    if config or files:
+        weights = sorted((p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files)
+        given["the model's files"] = config and content_of(config), weights
     if benchmark.endpoint:
         given["--endpoint"] = Address.of(benchmark.endpoint, None).label
     return {name: json.dumps(value, sort_keys=True) for name, value in given.items()}

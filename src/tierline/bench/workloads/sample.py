@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline.runtime import ModelInfo, Repository, end_tokens_of, stated_size
+from tierline.runtime import ModelFiles, ModelInfo, end_tokens_of, stated_size
 from tierline.text.tokenizer import Tokenizer
 
 
@@ -29,12 +29,12 @@ class Vocabulary:
         return cls(min(model_info.vocab_size, spelt), model_info.end_tokens)
 
     @classmethod
-    def of(cls, repository: Repository) -> "Vocabulary":
+    def of(cls, repository: ModelFiles) -> "Vocabulary":
         """Either the tokenizer or the model's config will do."""
         config = repository.read_json("config.json")
         sizes = [size] if (size := stated_size(config, "vocab_size")) else []
         ends = set(end_tokens_of(config, f"{repository.name}: config.json"))
-        if not sizes or repository.find("tokenizer.json"):
+        if not sizes or repository.has_tokenizer():
             tokenizer = Tokenizer(repository)
             sizes.append(tokenizer.vocab_size)
             if tokenizer.eos_token_id is not None:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from tierline.config.fields import explain, nearest_name
 from tierline.errors import InputError, shown
 from tierline.model.huggingface.config import FamilyConfig
+from tierline.model.huggingface.quantization import stated_quantization
 from tierline.model.huggingface.spellings import in_both_spellings, respelled
 from tierline.model.spec import ModelSpec
 
@@ -26,7 +27,7 @@ def spec_from_config(
     """`max_seq_len` is the setting as the user gave it, which no cache or workload has changed."""
     try:
         family = _family_of(config)
-        _refuse_quantised(config)
+        stated_quantization(config)  # refuses early what could not be read
         spec = family.model_validate(respelled(config) | {"max_seq_len": max_seq_len}).spec()
         return spec.up_to(max_seq_len or spec.context)
     except ValidationError as failure:
@@ -71,13 +72,3 @@ def _unsupported(kind: str, name: object, supported: Iterable[str]) -> ValueErro
         f"the {kind} {shown(name)} is not supported. The nearest is {nearest}; Tierline runs"
         f" {', '.join(supported)}"
     )
-
-
-def _refuse_quantised(config: Mapping[str, Any]) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if scheme := config.get(key):
-            method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-            raise ValueError(
-                f"{key} says that the weights are quantised with {shown(method)}, which is not"
-                " supported; use the model's bfloat16, float16 or float32 checkpoint"
-            )

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1 have latent attention, and experts after their first layers."""
 
 from dataclasses import replace
+from typing import Literal
 
 from pydantic import PositiveFloat
 
@@ -16,7 +17,7 @@ class Config(GroupedExpertsConfig):
     kinds_of_layer = ("full_attention",)
 
     max_position_embeddings: Positions = 4096
-    q_lora_rank: Width | None = 1536
+    q_lora_rank: Width | Literal[0] | None = 1536
     kv_lora_rank: Count = 512
     qk_rope_head_dim: Count = 64
     qk_nope_head_dim: Count = 128
@@ -45,7 +46,7 @@ class Config(GroupedExpertsConfig):
             scale *= yarn_growth(scaling.factor or 1, scaling.mscale_all_dim) ** 2
         return LatentAttentionSpec(
             query_heads=self.num_attention_heads,
-            query_rank=self.q_lora_rank,
+            query_rank=self.q_lora_rank or None,
             latent_size=self.kv_lora_rank,
             plain_dim=self.qk_nope_head_dim,
             value_dim=self.v_head_dim,

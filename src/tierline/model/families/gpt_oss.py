@@ -17,7 +17,11 @@ from tierline.model.huggingface.config import (
 from tierline.model.mixers import AttentionSpec
 from tierline.model.spec import Activation, Curve, ExpertNames, MixtureSpec, RouterSpec
 
-_NAMES = ExpertNames.stacked("mlp", "router.weight")._replace(transposed=True)
+_IN_MXFP4 = "experts.gate_up_proj_blocks", "experts.down_proj_blocks"
+_LAYOUTS = (
+    ExpertNames.stacked("mlp", "router.weight")._replace(alternating=True, transposed=True),
+    ExpertNames.stacked("mlp", "router.weight", *_IN_MXFP4)._replace(alternating=True),
+)
 _DEFAULT_SCALING = {
     "rope_type": "yarn",
     "factor": 32.0,
@@ -53,7 +57,7 @@ class Config(MixtureConfig):
         router = RouterSpec(self.experts_per_token, renormalise=True)
         return MixtureSpec(
             *(self.num_local_experts, self.intermediate_size, router),
-            layouts=(_NAMES,),
+            layouts=_LAYOUTS,
             activation=Activation(Curve.CLAMPED_SILU, self.swiglu_alpha, self.swiglu_limit),
             bias=True,
         )

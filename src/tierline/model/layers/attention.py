@@ -8,7 +8,7 @@ from tierline.model.heads import Heads, Segment
 from tierline.model.layers.scope import Projection, Scope, Target
 from tierline.model.mixers import AttentionSpec, LatentAttentionSpec, QkNormSpan
 from tierline.model.operations import Buffer, Linear, Operation, QkNorm, ScaleQueries, Split
-from tierline.model.tensors import Weight
+from tierline.model.tensors import Slice, Weight
 
 _PROJECTION, _OUTPUT = "query, key, value", "attention output"
 _LATENT_EPSILON = 1e-6  # whatever the model's other norms have
@@ -92,8 +92,7 @@ def latent_attention(
     weights = scope.projection([name], [heads.width], source)
     yield Linear(_PROJECTION, Split.HEADS, source, queries, *weights, heads=heads)
 
-    sizes = [spec.plain_dim, spec.value_dim] * count
-    ups = scope.tensor("self_attn.kv_b_proj.weight", sum(sizes), spec.latent_size).split(*sizes)
+    key_up, value_up = _ups(scope, spec)
     yield LatentAttention(
         *(queries, heads),
         output=output,
@@ -106,7 +105,19 @@ def latent_attention(
         rope=spec.rope,
         interleaved=spec.interleaved,
         scale=spec.scale,
-        key_up=tuple(Weight((part.transpose(),)) for part in ups[::2]),
-        value_up=tuple(Weight((part,)) for part in ups[1::2]),
+        key_up=tuple(Weight((part,)) for part in key_up),
+        value_up=tuple(Weight((part,)) for part in value_up),
     )
     yield scope.last(_OUTPUT, "self_attn.o_proj", spec.bias, output, target)
+
+
+def _ups(scope: Scope, spec: LatentAttentionSpec) -> tuple[list[Slice], list[Slice]]:
+    """By head: what takes a query into the latent's space, and what takes a result out of it."""
+    count, size = spec.query_heads, spec.latent_size
+    if spec.split_ups:
+        keys = scope.tensor("self_attn.k_b_proj.weight", count, size, spec.plain_dim)
+        values = scope.tensor("self_attn.v_b_proj.weight", count, spec.value_dim, size)
+        return keys.split(*[size] * count), values.split(*[spec.value_dim] * count)
+    sizes = [spec.plain_dim, spec.value_dim] * count
+    ups = scope.tensor("self_attn.kv_b_proj.weight", sum(sizes), size).split(*sizes)
+    return [part.transpose() for part in ups[::2]], ups[1::2]

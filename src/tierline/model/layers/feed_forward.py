@@ -1,6 +1,6 @@
 """Records an MLP, or a mixture of experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tierline.model import operations as ops
@@ -117,21 +117,29 @@ class _Experts:
         down = matrix(names.down, width, inner)
         if not spec.gated:
             return [matrix(names.up, inner, width)], down
-        if not names.are_stacked:
+        if names.gate != names.up:
             return [matrix(names.gate, inner, width), matrix(names.up, inner, width)], down
         return self._gate_and_up(matrix(names.up, 2 * inner, width)), down
 
     def _gate_and_up(self, both: Slice) -> list[Slice]:
-        return both.dealt(1, 1) if self._names.transposed else both.split(*[both.rows // 2] * 2)
+        return both.dealt(1, 1) if self._names.alternating else both.split(*[both.rows // 2] * 2)
 
     def _biases(self, width: int) -> tuple[tuple[Weight, ...], tuple[Weight, ...]]:
-        def each(name: str, size: int) -> list[Slice]:
-            count = self._spec.experts
-            stack = Slice.flattened(f"{self._scope.prefix}{name}_bias", count, size)
-            return stack.split(*[size] * count)
+        names, count, inner = self._names, self._spec.experts, self._spec.inner_size
 
-        gate_up = map(self._gate_and_up, each(self._names.up, 2 * self._spec.inner_size))
+        def each(name: str, size: int) -> list[Slice]:
+            stem = name.removesuffix("_blocks")
+            bias = (
+                stem.removesuffix("weight") + "bias" if stem.endswith(".weight") else f"{stem}_bias"
+            )
+            return self._scope.flattened(bias, count, size).split(*[size] * count)
+
+        gate_up: Iterable[Sequence[Slice]]
+        if names.gate == names.up:
+            gate_up = map(self._gate_and_up, each(names.up, 2 * inner))
+        else:
+            gate_up = zip(each(names.gate, inner), each(names.up, inner), strict=True)
         return (
             tuple(Weight(tuple(parts), gated=True) for parts in gate_up),
-            tuple(Weight((part,)) for part in each(self._names.down, width)),
+            tuple(Weight((part,)) for part in each(names.down, width)),
         )

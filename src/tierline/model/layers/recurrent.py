@@ -98,7 +98,7 @@ def _reordered(stored: Projection, order: Sequence[int]) -> Projection:
 
 
 def _taps(scope: Scope, name: str, widths: Sequence[int], taps: int, has_bias: bool) -> Projection:
-    weight = Slice.flattened(f"{scope.prefix}{name}.weight", sum(widths), 1, taps)
+    weight = scope.flattened(f"{name}.weight", sum(widths), 1, taps)
     bias = scope.tensor(f"{name}.bias", sum(widths))
     return Projection(
         Weight(tuple(weight.split(*(width * taps for width in widths))), precise=True),

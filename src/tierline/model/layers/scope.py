@@ -29,7 +29,10 @@ class Scope:
     tensor_names: Container[str]
 
     def tensor(self, name: str, *shape: int) -> Slice:
-        return Slice.whole(self.prefix + name, *shape)
+        return Slice.whole(self._full_name(name), *shape)
+
+    def flattened(self, name: str, *shape: int) -> Slice:
+        return Slice.flattened(self._full_name(name), *shape)
 
     def precise_vector(self, name: str, size: int) -> Weight:
         return Weight((self.tensor(name, size),), precise=True)
@@ -73,3 +76,6 @@ class Scope:
         output, epilogue, scale = target
         weights = self.projection([name], [output.width], source, has_bias)
         return Linear(role, Split.ROW, source, output, *weights, epilogue, scale)
+
+    def _full_name(self, name: str) -> str:
+        return self.prefix + self.model.aliases.get(name, name)

@@ -8,16 +8,25 @@ from blake3 import blake3
 
 from tierline.errors import InputError
 from tierline.model.identity import describe
+from tierline.model.tensors import Slice
 from tierline.runtime.model import Weights
 from tierline.runtime.workers.messages import Compare, Digests, Survey
 from tierline.weights.checkpoint import Checkpoint
 from tierline.weights.rearranging import read_rearranged
+from tierline.weights.source import WeightSource
+
+
+def _type_name(source: WeightSource, part: Slice) -> str:
+    if (quantization := source.quantization_of(part)) is None:
+        return source.dtype_of(part)
+    return quantization.coding.label if quantization.coding else quantization.name
 
 
 def model_digest(weights: Weights) -> bytes:
     parts = (part for weight in weights.program.weights() for part in weight.parts)
-    tensors = [(part.name, part.shape, weights.source.dtype_of(part)) for part in parts]
-    return hashlib.sha256(json.dumps([describe(weights.program.spec), tensors]).encode()).digest()
+    tensors = [(part.name, part.shape, _type_name(weights.source, part)) for part in parts]
+    described = describe(weights.program.spec), tensors, weights.program.cache_scales
+    return hashlib.sha256(json.dumps(described).encode()).digest()
 
 
 def files_digest(weights: Weights) -> bytes:

@@ -25,26 +25,25 @@ from tierline.runtime.workers.agreement import check_agreement
 from tierline.runtime.workers.connection import Connection
 from tierline.runtime.workers.messages import Status, Survey
 from tierline.storage.block_file import name_of
-from tierline.weights.repository import Repository
+from tierline.weights.model_files import ModelFiles
 
 _HURRIED_SECONDS = 0.4
 _RECENT_SAVES = 1 << 12
 
 
-def _portable(config: Configuration, repository: Repository) -> dict[str, Any]:
+def _portable(config: Configuration, repository: ModelFiles) -> dict[str, Any]:
     """The settings as they read from any working folder, with the hub's revision pinned."""
     values = config.as_json()
     cache = values["kv_cache_config"]
-    if repository.folder:
-        values["model"] = str(repository.folder.absolute())
-    values["revision"] = None if repository.folder else repository.revision
+    values["model"] = repository.location
+    values["revision"] = None if repository.is_local else repository.revision
     for block, name in ((values, "download_dir"), (cache, "disk_cache_path")):
         block[name] = block[name] and str(absolute(block[name]))
     return values | {"skip_tokenizer_init": True, "generation_config": "trtllm"}
 
 
 class RemoteWorkers:
-    def __init__(self, config: Configuration, repository: Repository, layout: Layout) -> None:
+    def __init__(self, config: Configuration, repository: ModelFiles, layout: Layout) -> None:
         self._layout, self._settings = layout, _portable(config, repository)
         self._origins = dict(config.origins)
         self._connection = Connection(layout.size)

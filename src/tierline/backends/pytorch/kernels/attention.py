@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tierline.backends.pytorch.kernels.curves import tanh
+from tierline.backends.pytorch.kernels.float8 import widened
 from tierline.backends.pytorch.kernels.interface import Context, Scores, Tiling
 from tierline.model.heads import Heads
 
@@ -101,15 +102,17 @@ def _attend(
         place = block * BLOCK_STRIDE + (kv_head * BLOCK_TOKENS + seen % BLOCK_TOKENS) * SIZE
         # What lies past the end is never loaded, since stale memory may hold NaN.
         stored, written = cache + place[:, None], (seen < end)[:, None]
-        keys = tl.load(stored + column, written & (column < VALUES), 0.0).to(queries.dtype)
+        keys = widened(tl.load(stored + column, written & (column < VALUES), 0)).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if REST:
             values = keys
-            others = tl.load(stored + rest, written & (rest < SIZE), 0.0).to(queries.dtype)
+            others = widened(tl.load(stored + rest, written & (rest < SIZE), 0)).to(queries.dtype)
             scores = tl.dot(rest_of_queries, tl.trans(others), scores, input_precision="ieee")
         else:
             stored += KV * BLOCK_TOKENS * SIZE
-            values = tl.load(stored + column, written & (column < VALUES), 0.0).to(queries.dtype)
+            values = widened(tl.load(stored + column, written & (column < VALUES), 0)).to(
+                queries.dtype
+            )
         if CAP:
             scores = tanh(scores * (scale / CAP)) * (CAP * _LOG2_E)
         else:

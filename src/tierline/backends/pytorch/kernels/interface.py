@@ -105,6 +105,7 @@ class ExpertWeights(NamedTuple):
 class Kernels(Protocol):
     """`cache` is one layer's: [blocks, keys and then values of each KV head, tokens, head size].
 
+    A cache of bytes holds float8 (E4M3).
     A latent has no values there. A layer that reads another's cache stores nothing, so `rope_store`
     gets a cache without heads. Rows may have further columns after those that a kernel reads.
     """
@@ -127,8 +128,12 @@ class Kernels(Protocol):
         rotation: Rotation | None,
         cache: Tensor,
         slots: Tensor,
+        factors: tuple[float, float] = (1.0, 1.0),
     ) -> None:
-        """Rotates the queries in place. A row whose slot is -1 stores nothing."""
+        """Rotates the queries in place. A row whose slot is -1 stores nothing.
+
+        Keys and values are multiplied by their `factors` on their way into a float8 cache.
+        """
 
     def attend(
         self, rows: Tensor, heads: Heads, cache: Tensor, context: Context, scores: Scores

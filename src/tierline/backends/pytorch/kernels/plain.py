@@ -67,6 +67,7 @@ def rope_store(
     rotation: Rotation | None,
     cache: Tensor,
     slots: Tensor,
+    factors: tuple[float, float] = (1.0, 1.0),
 ) -> None:
     by_head = rows.view(len(rows), -1, heads.size)
     cuts = [heads.queries + count for count in (0, heads.kv, cache.shape[1])]
@@ -87,9 +88,14 @@ def rope_store(
         return
     if norms and norms.values:
         values = functional.rms_norm(values, [heads.size], None, norms.epsilon)
-    live, largest, tokens = slots >= 0, torch.finfo(cache.dtype).max, cache.shape[2]
-    stored = torch.cat([turned(keys, 1), values], 1)[live].clamp(-largest, largest)
-    cache[slots[live] // tokens, :, slots[live] % tokens] = stored.to(cache.dtype)
+    live, dtype, tokens = slots >= 0, _numbers_in(cache), cache.shape[2]
+    stored = torch.cat([turned(keys, 1) * factors[0], values * factors[1]], 1)[live]
+    stored = stored.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    cache[slots[live] // tokens, :, slots[live] % tokens] = stored.view(cache.dtype)
+
+
+def _numbers_in(cache: Tensor) -> torch.dtype:
+    return torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
 
 
 def attend(rows: Tensor, heads: Heads, cache: Tensor, context: Context, scores: Scores) -> Tensor:
@@ -103,7 +109,7 @@ def attend(rows: Tensor, heads: Heads, cache: Tensor, context: Context, scores: 
         start, origin = max(0, position + 1 - (scores.window or end)), origins[request]
         blocks = context.blocks[origin + start // size : origin - (-end // size)]
         stored = cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
-        stored = stored[:, start % size :][:, : end - start].float()
+        stored = stored[:, start % size :][:, : end - start].view(_numbers_in(cache)).float()
         behind = torch.arange(position, end)[:, None] - torch.arange(start, end)
         hidden = (behind < 0) | (behind >= (scores.window or end))
         for kv_head in range(heads.kv):

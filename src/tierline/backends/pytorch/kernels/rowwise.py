@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tierline.backends.pytorch.kernels import float8
 from tierline.backends.pytorch.kernels.curves import activated, constants_of
+from tierline.backends.pytorch.kernels.float8 import narrowed
 from tierline.backends.pytorch.kernels.interface import HeadNorms, Rotation
 from tierline.model.heads import Heads
 from tierline.model.spec import Activation
@@ -88,6 +90,8 @@ def _rope_store(
     cache: tl.tensor,
     slots: tl.tensor,
     epsilon: float,
+    key_factor: float,
+    value_factor: float,
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     STORED: tl.constexpr,
@@ -135,8 +139,13 @@ def _rope_store(
     place = (head - QUERIES) * BLOCK_TOKENS + slot % BLOCK_TOKENS
     target = cache + slot // BLOCK_TOKENS * BLOCK_STRIDE + place * (2 * HALF)
     stored = inside & (head >= QUERIES) & (slot >= 0)
-    tl.store(target + lows, tl.clamp(low, -LARGEST, LARGEST, tl.PropagateNan.ALL), stored)
-    tl.store(target + highs, tl.clamp(high, -LARGEST, LARGEST, tl.PropagateNan.ALL), stored)
+    if cache.dtype.element_ty == tl.uint8:
+        factor = tl.where(head < QUERIES + KV, key_factor, value_factor)
+        tl.store(target + lows, narrowed(tl.clamp(low * factor, -LARGEST, LARGEST)), stored)
+        tl.store(target + highs, narrowed(tl.clamp(high * factor, -LARGEST, LARGEST)), stored)
+    else:
+        tl.store(target + lows, tl.clamp(low, -LARGEST, LARGEST, tl.PropagateNan.ALL), stored)
+        tl.store(target + highs, tl.clamp(high, -LARGEST, LARGEST, tl.PropagateNan.ALL), stored)
 
 
 def rope_store(
@@ -146,11 +155,12 @@ def rope_store(
     rotation: Rotation | None,
     cache: Tensor,
     slots: Tensor,
+    factors: tuple[float, float] = (1.0, 1.0),
 ) -> None:
     weights, epsilon, value_norm = norms or (None, 0.0, False)
     cosines, sines = rotation or (None, None)
     _rope_store[rows.shape[0], triton.cdiv(heads.queries + cache.shape[1], _HEADS_AT_ONCE)](
-        *(rows, weights, cosines, sines, cache, slots, epsilon),
+        *(rows, weights, cosines, sines, cache, slots, epsilon, *factors),
         QUERIES=heads.queries,
         KV=heads.kv,
         STORED=cache.shape[1],
@@ -162,5 +172,5 @@ def rope_store(
         HEADS=_HEADS_AT_ONCE,
         BLOCK_STRIDE=cache.stride(0),
         BLOCK_TOKENS=cache.shape[2],
-        LARGEST=torch.finfo(cache.dtype).max,
+        LARGEST=float8.LARGEST if cache.dtype == torch.uint8 else torch.finfo(cache.dtype).max,
     )

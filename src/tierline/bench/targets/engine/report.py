@@ -75,7 +75,7 @@ def engine_sections(runtime: Runtime, command: str) -> dict[str, Any]:
             "backend": "Pytorch" if settings.backend == "pytorch" else settings.backend,
             "dtype": loaded.dtype,
             "kv_cache_dtype": loaded.cache_dtype,
-            "quantization": settings.quantization,
+            "quantization": runtime.loaded.quantization,
             "compute_precision": settings.compute_precision,
         },
         "machine": _machine(loaded),

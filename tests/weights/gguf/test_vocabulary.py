@@ -1,0 +1,73 @@
+"""Tokens from a file's vocabulary, against those of the original tokenizer."""
+
+import random
+import unicodedata
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.checkpoints import SMOLLM
+from tests.model.test_reference import SYSTEM
+from tests.weights.gguf.writing import tiny_llama, write
+from tierline.config.settings import Settings
+from tierline.runtime import ModelInfo, open_model_files
+from tierline.text.tokenizer import Tokenizer
+
+pytestmark = pytest.mark.xdist_group("converter")
+
+PIECES = [
+    *("Hello", " world", "It's", "they'LL", "CamelCaseWord", "snake_case", "x=y+1;", "a/b", "..."),
+    *("7", "2026", "3.14159", "1,000,000", " ", "  ", "     ", "\t", "\n", "\n\n", "\r\n", " \n "),
+    *("naïve", "e\u0301", "Привет", "你好\uff0c世界", "こんにちは", "नमस्ते", "مرحبا"),
+    *("🙂", "👩‍🚀", "\x00", "\x7f"),
+    *("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|", "<s>"),
+]
+
+
+def varied_texts():
+    rng = random.Random(0)
+    return ["", *("".join(rng.choices(PIECES, k=rng.randint(1, 12))) for _ in range(500))]
+
+
+def assert_same_tokenizer(path, original):
+    ours, theirs = (Tokenizer(open_model_files(str(name))) for name in (path, original))
+    for text in varied_texts():
+        assert ours.encode(text) == (tokens := theirs.encode(text)), text
+        assert ours.decode(tokens, False) == theirs.decode(tokens, False)
+    assert (ours.vocab_size, ours.eos_token_id) == (theirs.vocab_size, theirs.eos_token_id)
+    messages, values = [SYSTEM, {"role": "user", "content": "Hi"}], {"add_generation_prompt": True}
+    assert len({t.chat_template.render(messages, None, values) for t in (ours, theirs)}) == 1
+
+
+def test_smollm_through_the_converter(convert, tmp_path):
+    folder = snapshot_download(SMOLLM, allow_patterns=["*.json"])
+    convert([[folder, "--vocab-only", "--outtype=f16", "--outfile", tmp_path / "a.gguf"]])
+    assert_same_tokenizer(tmp_path / "a.gguf", folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gpt-2", "starcoder", "gemma-4"]
+)
+def test_the_tokens_that_llama_cpp_recorded_from_the_original(llama_cpp, name):
+    path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(open_model_files(str(path)))
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(lines) > 30
+    for text, line in zip(texts, lines, strict=False):
+        if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
+            continue  # the original composes these, and llama.cpp does not
+        assert tokenizer.encode(text, False) == (tokens := list(map(int, line.split()))), text
+        assert tokenizer.decode(tokens) == text
+
+
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [(["<end_of_turn>", "<|end|>"], {256, 257}), (["<|end|>", "<|return|>"], {257})],
+)
+def test_tokens_that_end_a_turn_end_an_output(tmp_path, added, ends):
+    keys, tensors = tiny_llama("Q8_0", layers=1)
+    keys["tokenizer.ggml.tokens"][256:258] = added
+    keys["tokenizer.ggml.eos_token_id"] = 5
+    model = write(tmp_path / "a.gguf", keys, tensors)
+    assert ModelInfo(Settings(model=model)).end_tokens == {5, *ends}
