@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 Salts: TypeAlias = str | Sequence[str | None] | None
+Priorities: TypeAlias = int | Sequence[int] | None
 Retentions: TypeAlias = KvCacheRetentionConfig | Sequence[KvCacheRetentionConfig | None] | None
 
 
@@ -139,6 +140,7 @@ class LLM:
         use_tqdm: bool = True,
         cache_salt: Salts = None,
         kv_cache_retention_config: Retentions = None,
+        priority: Priorities = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order.
 
@@ -147,7 +149,12 @@ class LLM:
         """
         runtime = self._running()
         generations = self._start(
-            _as_list(prompts), sampling_params, cache_salt, kv_cache_retention_config, False
+            _as_list(prompts),
+            sampling_params,
+            cache_salt,
+            kv_cache_retention_config,
+            priority,
+            False,
         )
         results = []
         try:
@@ -170,10 +177,11 @@ class LLM:
         *,
         cache_salt: str | None = None,
         kv_cache_retention_config: KvCacheRetentionConfig | None = None,
+        priority: int | None = None,
     ) -> Generation:
         """Starts a request and returns at once."""
         [generation] = self._start(
-            [prompt], sampling_params, cache_salt, kv_cache_retention_config, streaming
+            [prompt], sampling_params, cache_salt, kv_cache_retention_config, priority, streaming
         )
         # The engine stops when the LLM is collected, which must wait for this generation.
         weakref.finalize(generation, lambda owner: None, self)
@@ -242,6 +250,7 @@ class LLM:
         params: Params,
         salts: Salts,
         retentions: Retentions,
+        priorities: Priorities,
         streaming: bool,
     ) -> list[Generation]:
         """Checks every prompt before it submits any."""
@@ -249,17 +258,25 @@ class LLM:
         generations, refusals = [], {}
         each_salt = _for_each(salts, len(prompts), "values of cache_salt")
         each_retention = _for_each(retentions, len(prompts), "retention configs")
+        each_priority = _for_each(priorities or 0, len(prompts), "priorities")
         for index, given in enumerate(_params_for_each(params, len(prompts))):
             try:
                 prompt, salt = _take_salt(prompts[index], each_salt[index])
                 _check_salt(salt)
+                runtime.check_priority(priority := each_priority[index])
                 retention = _read_retention(each_retention[index])
                 completed = runtime.model.complete(given)
                 text, tokens = _read_prompt(runtime.model, prompt, completed.add_special_tokens)
             except InputError as error:
                 raise InputError(f"request {index}: {error}" if index else str(error)) from None
             request = GenerationRequest(
-                tokens, completed, text, streaming, cache_salt=salt, retention=retention
+                tokens,
+                completed,
+                text,
+                streaming,
+                cache_salt=salt,
+                retention=retention,
+                priority=priority,
             )
             generations.append(runtime.prepare(request))
             if reason := runtime.refusal(len(tokens), max(1, completed.min_tokens)):

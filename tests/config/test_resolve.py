@@ -167,7 +167,7 @@ def test_environment_overrides_stay_out_of_reports(load):
 def test_one_error_lists_every_key_in_order(load, tmp_path):
     text = (
         "kv_cache_config:\n  dtype: nvfp4\n  max_token: 3\nenable_attention_dp: true\n"
-        "speculative_config:\n  max_draft_len: 1\nflavour: mint\npp_partition: [a, b]\n"
+        "lora_config:\n  max_loras: 1\nflavour: mint\npp_partition: [a, b]\n"
         "moe_config: 3\nmax_seq_len: 8\nmax_model_len: 9\nkv_cache_memory_bytes: lots\n"
     )
     with pytest.raises(InputError) as failure:
@@ -177,7 +177,7 @@ def test_one_error_lists_every_key_in_order(load, tmp_path):
     assert [" ".join(line.split()[:2]) for line in lines] == [
         "a.yaml:2: kv_cache_config.dtype",
         "a.yaml:3: unknown",
-        "a.yaml:5: speculative_config",
+        "a.yaml:5: lora_config",
         "a.yaml:7: unknown",
         "a.yaml:8: pp_partition",
         "a.yaml:9: moe_config",

@@ -21,6 +21,7 @@ kv_cache_config: host_cache_size=1GiB disk_cache_size=2GiB disk_cache_path=b
 kv_cache_config: secondary_offload_min_priority=3
 moe_config: max_num_tokens=3
 scheduler_config: capacity_scheduler_policy=guaranteed_no_evict enable_prefix_aware_scheduling=false
+scheduler_config: waiting_queue_policy=priority
 """
 NOTICED = """
 trust_remote_code=true max_input_len=3 allreduce_strategy=NCCL
@@ -69,13 +70,12 @@ kv_cache_config: event_buffer_max_size=3 kv_events_config={a:1}
 moe_config: load_balancer=a
 cp_config: cp_type=RING cp_type=helix
 scheduler_config: capacity_scheduler_policy=STATIC_BATCH context_chunking_policy=EQUAL_PROGRESS
-scheduler_config: waiting_queue_policy=priority
 """
 REFUSED = """
 tokenizer_mode=slow custom_tokenizer=a checkpoint_format=mistral checkpoint_loader=a
 load_format=vision_only max_beam_width=2 ray_worker_extension_cls=a
 sparse_attention_config={a:1} kv_cache_compression_config={a:1}
-enable_lora=true lora_config={a:1} speculative_config={a:1} decoding_config={a:1}
+enable_lora=true lora_config={a:1} decoding_config={a:1}
 gather_generation_logits=true batched_logits_processor=a
 reasoning_parser=a post_processor_hook=a force_dynamic_quantization=true
 mm_encoder_only=true encode_only=true
@@ -133,6 +133,7 @@ def test_refused_unless_off(case):
 def test_the_tables_cover_every_setting_but_our_own_and_vllms():
     tables = APPLIED, NOTICED, LACKING, REFUSED
     listed = {name_of(case) for table in tables for case in cases(table)}
+    listed |= {name for name in FIELDS if name.startswith("speculative_config.")}  # tested apart
     assert set(FIELDS) - listed - set(VllmFields.model_fields) == {
         "compute_precision",
         "download_dir",
@@ -142,7 +143,10 @@ def test_the_tables_cover_every_setting_but_our_own_and_vllms():
         "kv_cache_config.cpu_kvcache_space_bytes",
         "kv_cache_config.gpu_kvcache_space_bytes",
         "kv_cache_config.mamba_state_cache_interval",
+        "long_prefill_token_threshold",
+        "max_step_time",
         "num_threads",
         "quantization",
+        "scheduling_policy",
         "seed",
     }

@@ -6,7 +6,8 @@ from tierline.core.cache import Cache, Tiers
 from tierline.core.groups import FullAttention
 from tierline.core.request import Request
 from tierline.core.retention import Claim, Retention
-from tierline.core.scheduler import Policy, Scheduler
+from tierline.core.scheduler import Scheduler
+from tierline.core.step import Policy
 
 FULL = FullAttention()
 
@@ -26,10 +27,10 @@ def commit(scheduler, plan):
     scheduler.commit(plan, {span.request_id: 0 for span in plan.spans})
 
 
-def steps(scheduler):
+def steps(scheduler, budget=None):
     """Runs until nothing is scheduled. Gives each step's request ids, positions and lengths."""
     result = []
-    while (plan := scheduler.schedule()).spans:
+    while (plan := scheduler.schedule(budget)).spans:
         result.append([(span.request_id, span.position, len(span.tokens)) for span in plan.spans])
         commit(scheduler, plan)
     return result

@@ -25,7 +25,8 @@ from tierline.core.groups import FullAttention, Recurrent
 from tierline.core.keys import state_keys
 from tierline.core.request import Request, Status
 from tierline.core.retention import Claim, Retention
-from tierline.core.scheduler import Policy, Scheduler
+from tierline.core.scheduler import Scheduler
+from tierline.core.step import Budget, Policy
 from tierline.core.transfers import Save, Swap
 
 STOP = 2
@@ -37,6 +38,8 @@ POLICIES = st.builds(
     wait_for_prefixes=st.booleans(),
     reserve_outputs=st.booleans(),
     plans_in_flight=st.integers(1, 3),
+    longest_chunk=st.sampled_from([None, None, 3]),
+    short_first=st.booleans(),
 )
 CLAIMS = st.builds(Claim, st.sampled_from([0, 35, 90]), st.sampled_from([None, 0, 50]))
 RETENTIONS = st.none() | st.builds(
@@ -68,7 +71,10 @@ class Scheduling(RuleBasedStateMachine):
         self.policy, self.size = policy, size
         self.primary, self.host, self.disk = {}, {}, {}
         groups = random_groups(random.Random(seed), size) if self.windows else [FullAttention()]
-        recurrent = Recurrent(1 + seed % 3, size, size * (1 + seed % 4)) if self.states else None
+        self.guesses = random.Random(seed) if seed % 5 < 2 else None
+        self.budget = Budget(10 * (seed % 7), 10) if seed % 7 > 3 else None
+        shape = 1 + seed % 3, size, size * (1 + seed % 4), bool(self.guesses)
+        recurrent = Recurrent(*shape) if self.states else None
         blocks = sum(group.holds_at_most(20 // size) for group in groups) + spare
         blocks += recurrent.holds_at_most() * (1 + seed % 2) if recurrent else 0
         tiers = Tiers(size, blocks, host, self.disk.__contains__ if disk else None, 30)
@@ -87,12 +93,15 @@ class Scheduling(RuleBasedStateMachine):
         root=st.sampled_from([b"a", b"a", b"a", b"b", None]),
         retention=RETENTIONS,
         copies=st.integers(1, 3),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
     )
-    def add(self, stem, tail, outputs, stops, scores, root, retention, copies):
+    def add(self, stem, tail, outputs, stops, scores, root, retention, copies, priority):
         for copy in range(copies):
             tokens = array("i", [copy] * stem + tail)
             limits = len(tokens) + outputs, frozenset([STOP] if stops else [])
-            request = Request(len(self.requests), tokens, *limits, scores, root, retention)
+            request = Request(
+                len(self.requests), tokens, *limits, scores, root, retention, priority
+            )
             self.requests.append(request)
             self.scored[request.id] = []
             self.scheduler.add(request)
@@ -111,7 +120,7 @@ class Scheduling(RuleBasedStateMachine):
     @rule()
     def schedule(self):
         self.cache.now += 10
-        plan = self.scheduler.schedule()
+        plan = self.scheduler.schedule(self.budget)
         assert sum(len(span.tokens) for span in plan.spans) <= self.policy.max_num_tokens
         assert len({span.request_id for span in plan.spans}) == len(plan.spans)
         self.plans.append(plan)
@@ -168,14 +177,15 @@ class Scheduling(RuleBasedStateMachine):
     @rule()
     def run_and_commit(self):
         """Runs as late as it may, and writes before it reads, as a layer does."""
-        plan, sampled = self.plans.popleft(), {}
+        plan, sampled, accepted = self.plans.popleft(), {}, {}
         for span, group in product(plan.spans, range(len(self.groups))):
             for position in range(span.position, span.position + len(span.tokens)):
                 block = self.block(span, group, position)
                 block[position % self.size] = self.content(span, group, position)
         for span in plan.spans:
             end = span.position + len(span.tokens)
-            assert span.tokens == self.history(span, end - 1)[span.position :]
+            known, tokens = end - span.drafts, self.requests[span.request_id].tokens
+            assert span.tokens[: known - span.position] == tuple(tokens[span.position : known])
             for group, kind in enumerate(self.groups):
                 for position in range(first_read(kind, span.position), end):
                     stored = self.block(span, group, position)[position % self.size]
@@ -186,8 +196,25 @@ class Scheduling(RuleBasedStateMachine):
             first = span.position + span.first_scored
             self.scored[span.request_id] += enumerate(span.scored_tokens, first + 1)
             if span.samples:
-                sampled[span.request_id] = next_token(self.history(span, end - 1))
-        self.scheduler.commit(plan, sampled)
+                history = self.history(span, end - 1)
+                wrong = (at for at in range(known, end) if history[at] != next_token(history[:at]))
+                kept = next(wrong, end)
+                sampled[span.request_id], accepted[span.request_id] = (
+                    next_token(history[:kept]),
+                    kept - known,
+                )
+                self.seen["rejected"] += end - kept
+        self.scheduler.commit(plan, sampled, accepted)
+        for request_id in sampled if self.guesses else ():
+            self.guess(self.requests[request_id])
+
+    def guess(self, request):
+        tokens = list(request.tokens)
+        for _ in range(min(self.guesses.randrange(7), request.max_length - len(tokens) - 1)):
+            if (token := (next_token(tokens) + (self.guesses.random() < 0.2)) % 3) == STOP:
+                break
+            tokens.append(token)
+        request.drafts = tuple(tokens[len(request.tokens) :])
 
     def update_state(self, span, end):
         before, after = span.block_tables[-2:]
@@ -211,7 +238,8 @@ class Scheduling(RuleBasedStateMachine):
         return self.primary.setdefault(block, {})
 
     def history(self, span, position):
-        return tuple(self.requests[span.request_id].tokens[: position + 1])
+        earlier = self.requests[span.request_id].tokens[: span.position]
+        return (*earlier, *span.tokens)[: position + 1]
 
     def content(self, span, group, position):
         """Marked with those who may read it."""
@@ -223,7 +251,11 @@ class Scheduling(RuleBasedStateMachine):
         assert len(self.scheduler.running) <= self.policy.max_batch_size
         tables = [table for request in self.requests for table in request.tables]
         held = {block for table in tables for block in table.blocks} - {NO_BLOCK}
-        held |= {block for r in self.requests for block in r.state.saved + r.state.working}
+        held |= {
+            block
+            for r in self.requests
+            for block in r.state.saved + r.state.working + r.state.spare
+        }
         assert self.cache.pool.held == len(held)
         assert len(self.cache.host) <= self.cache.tiers.host_blocks
         keys = {key for table in tables for key in table.keys}
@@ -273,7 +305,8 @@ class Scheduling(RuleBasedStateMachine):
                     break
             assert list(request.tokens) == expected
             assert self.scored[request.id] == scores
-        self.seen.update(vars(self.scheduler.counters))
+        counters = self.scheduler.counters
+        self.seen.update(vars(counters) | {"accepted_by_position": counters.accepted_tokens})
 
 
 @pytest.mark.parametrize("states", [False, True])
@@ -286,5 +319,5 @@ def test_every_request_reads_its_own_history(windows, states):
     )
     never = {name for name in vars(Counters()) if not seen[name]}
     assert never == (set() if windows or states else {"state_miss_tokens"})
-    assert seen["failed_loads"]
+    assert seen["failed_loads"] and seen["rejected"]
     assert bool(seen["restarts"]) == (windows or states)

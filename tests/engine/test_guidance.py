@@ -38,7 +38,7 @@ class Guided:
         runtime, grammar = runtime_of(llm), Grammar(None, calls, self)
         self._calls = calls.made[self] = queue.SimpleQueue()
         params = runtime.model.complete(SamplingParams(max_tokens=5, n=n))
-        guides = [Guide(grammar, choice, only(10)) for choice in range(n)]
+        guides = [Guide(grammar, choice, [only(10)]) for choice in range(n)]
         request = GenerationRequest(array("i", prompt), params, guides=guides)
         self.generation = runtime.prepare(request)
         runtime.submit([self.generation])
@@ -47,7 +47,7 @@ class Guided:
 
     def finish(self):
         while True:
-            self.future.set_result([only(step.token + 1) for step in self.steps])
+            self.future.set_result([only(step.tokens[-1] + 1) for step in self.steps])
             self._steps_left -= len(self.steps)
             if not self._steps_left:
                 return [output.token_ids for output in self.generation.result(60).outputs]

@@ -26,6 +26,7 @@ from tierline.config.resolve import (
     from_text,
     resolve,
 )
+from tierline.config.yaml_input import parse_yaml
 from tierline.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,6 +42,7 @@ SETTING_FLAGS = {
     "--max_batch_size": "max_batch_size",
     "--max_num_tokens": "max_num_tokens",
     "--max_seq_len": "max_seq_len",
+    "--max_step_time": "max_step_time",
     "--scheduler_policy": "scheduler_config.capacity_scheduler_policy",
     "--kv_cache_dtype": "kv_cache_config.dtype",
     "--kv_cache_memory_bytes": "kv_cache_memory_bytes",
@@ -67,6 +69,7 @@ _HELP = {
     DISK_BYTES: "The size of the disk tier, such as 10GiB. It goes with --disk_cache_path.",
 }
 _CHUNKING = "--enable_chunked_context/--disable_chunked_context"
+_SPECULATION = "--speculative_config"
 
 
 class Number(click.FloatRange):
@@ -186,6 +189,11 @@ def setting_options(command: F) -> F:
         ),
         *(_flag_option(flag, name) for flag, name in SETTING_FLAGS.items()),
         click.option(
+            _SPECULATION,
+            metavar="JSON",
+            help='Speculative decoding, such as {"decoding_type": "NGram"}.',
+        ),
+        click.option(
             _CHUNKING, "chunking", default=None, help=FIELDS["enable_chunked_prefill"].description
         ),
     ]
@@ -222,6 +230,8 @@ def take_assignments(options: dict[str, Any]) -> tuple[list[Assignment], Path | 
     given = [(flag, name, options.pop(flag[2:], None)) for flag, name in SETTING_FLAGS.items()]
     chunking = options.pop("chunking")
     given.append((_CHUNKING.split("/")[0 if chunking else 1], "enable_chunked_prefill", chunking))
+    if text := options.pop(_SPECULATION[2:]):
+        given.append((_SPECULATION, _SPECULATION[2:], parse_yaml(text, _SPECULATION).value))
     assignments = [
         *(from_file(file) if file else ()),
         *(assignment for text in options.pop("assignments") for assignment in from_text(text)),

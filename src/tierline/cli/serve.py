@@ -26,6 +26,7 @@ from tierline.cli.serve_flags import (
 )
 from tierline.config.resolve import Assignment, from_document
 from tierline.config.sizes import parse_size
+from tierline.config.step_time import SERVER_STEP_TIME
 from tierline.config.yaml_input import read_yaml_mapping
 from tierline.errors import InputError, shown
 from tierline.logs import LEVELS, show_logs
@@ -107,7 +108,7 @@ def _take_from_file(context: click.Context, options: dict[str, Any]) -> list[Ass
                 _take_option(context, options, name, document.value.pop(key))
             except InputError as error:
                 unusable.append(Assignment(name, None, document.place((key,)), str(error)))
-        elif isinstance(value, str) and value[:1] not in "[{":
+        elif isinstance(value, str) and (value[:1] not in "[{" or name == "speculative_config"):
             document.value[key] = setting_value(name, value)
     return unusable + from_document(document)
 
@@ -183,6 +184,8 @@ def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
     show_logs(options.pop("log_level"))
     flags = take_foreign_flags(options) + from_flags([("MODEL", "model", name)])
     config, _ = take_configuration(options, flags, from_file)
+    if config.settings.max_step_time == "auto":
+        config = config.with_values({"max_step_time": SERVER_STEP_TIME}, "default for the server")
     options["api_key"] = _api_keys(options["api_key"])
     options["chat_template"] = _template(options["chat_template"])
     options["served_model_name"] = options["served_model_name"] or (str(config.settings.model),)

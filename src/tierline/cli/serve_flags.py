@@ -39,6 +39,8 @@ _IN_HELP = {
     "enable_prefix_caching",
     "generation_config",
     "kernel_target",
+    "scheduling_policy",
+    "long_prefill_token_threshold",
 }
 
 

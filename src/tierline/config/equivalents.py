@@ -3,6 +3,7 @@
 # Our flag, setting or argument, and its names in vLLM, SGLang, llama.cpp, Ollama, transformers,
 # GuideLLM, AIPerf and OpenAI's API.
 _THEIR_NAMES = {
+    "speculative_config": "model_draft speculative_algorithm assistant_model",
     "model": "model_path model_name model_id",
     "dtype": "torch_dtype",
     "max_seq_len": "ctx_size n_ctx num_ctx context_length",

@@ -14,14 +14,13 @@ NO_MAMBA = "recurrent state is always float32, and is kept in the KV cache's blo
 NO_ENCODER = "it tunes encoders, which no supported model has"
 ONLY_ULYSSES = "it tunes another kind of context parallelism than Ulysses"
 WHOLE_BLOCKS = "prefixes are reused in whole blocks"
-IN_ORDER = "requests start in order of arrival"
 FIXED_EXPERTS = "experts stay on the ranks that loaded them"
 
 NO_DATA_PARALLEL = "every rank attends to all requests, so max_batch_size is for all ranks together"
 NO_SLEEP = "sleep mode is not supported (shut the engine down)"
 NO_CLUSTERS = "experts are spread by moe_expert_parallel_size and moe_tensor_parallel_size alone"
 NO_LORA = "LoRA is not supported (merge the adapter into the checkpoint)"
-NO_SPECULATION = "speculative decoding is not supported"
+NO_SPECULATION = "speculative decoding is set up with speculative_config"
 NO_BEAMS = "beam search is not supported (n draws several samples)"
 NO_IMAGES = "images, video and encoder models are not supported"
 NO_RAY = "Tierline starts its own ranks (across hosts, see `tierline launch`)"
@@ -68,9 +67,8 @@ class ForeignSchedulerFields(Block):
     dynamic_batch_config: Options = not_applied(None, RUNTIME)
 
     context_chunking_policy: str | None = noticed(
-        "prompts are chunked in order of arrival", "FIRST_COME_FIRST_SERVED"
+        "max_step_time decides how prompts share a step", "FIRST_COME_FIRST_SERVED"
     )
-    waiting_queue_policy: str = noticed(IN_ORDER, "fcfs")
 
 
 class ForeignMoeFields(Block):
@@ -150,7 +148,7 @@ class ForeignFields(Block):
     orchestrator_type: Any = noticed(NO_RAY)
     ray_placement_config: Any = noticed(NO_RAY)
     ray_worker_nsight_options: Any = noticed(NO_RAY)
-    reorder_policy_config: Any = noticed(IN_ORDER)
+    reorder_policy_config: Any = noticed("requests start in order of priority and arrival")
     kv_connector_config: Any = noticed(NO_SHARING)
     cache_transceiver_config: Any = noticed(NO_SHARING)
     peft_cache_config: Any = noticed(NO_LORA)
@@ -184,7 +182,6 @@ class ForeignFields(Block):
     kv_cache_compression_config: Any = refused("KV cache compression is not supported")
     enable_lora: bool = refused(NO_LORA, False)
     lora_config: Any = refused(NO_LORA)
-    speculative_config: Any = refused(NO_SPECULATION)
     decoding_config: Any = refused(NO_SPECULATION)
     gather_generation_logits: bool = refused("logits are not returned (ask for logprobs)", False)
     batched_logits_processor: Any = refused(NO_HOOKS)

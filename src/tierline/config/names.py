@@ -70,6 +70,20 @@ ALIASES = {
     "moe_load_balancer": "moe_config.load_balancer",
     "autotuner_enabled": "enable_autotuner",
 }
+_SPECULATION_ALIASES = {
+    "method": "decoding_type",
+    "model": "speculative_model",
+    "speculative_model_dir": "speculative_model",
+    "num_speculative_tokens": "max_draft_len",
+    "prompt_lookup_max": "max_matching_ngram_size",
+    "suffix_decoding_max_tree_depth": "max_matching_ngram_size",
+    "disable_by_batch_size": "max_concurrency",
+    "enable_global_pool": "is_public_pool",
+}
+ALIASES |= {
+    f"speculative_config.{alias}": f"speculative_config.{key}"
+    for alias, key in _SPECULATION_ALIASES.items()
+}
 # Names that set several settings. vLLM has one size for the cache, whichever device holds it.
 SHORTHANDS = dict.fromkeys(
     ("kv_cache_memory_bytes", "kv_cache_config.kv_cache_memory_bytes"),

@@ -89,6 +89,14 @@ def idle_for_cache(settings: Settings) -> Reasons:
             yield OFFLOAD_PRIORITY, "there is no host or disk tier"
 
 
+def idle_for_steps(settings: Settings) -> Reasons:
+    if not settings.enable_chunked_prefill:
+        whole = "enable_chunked_prefill is off, so a prompt takes one step"
+        yield from _each(whole, "max_step_time", "long_prefill_token_threshold")
+    if speculation := settings.speculative_config:
+        yield from ((f"speculative_config.{key}", reason) for key, reason in speculation.idle())
+
+
 def idle_on_device(settings: Settings, gpu: bool) -> Reasons:
     if settings.backend == "pytorch":
         yield "kernel_target", "it chooses the native backend's kernels"

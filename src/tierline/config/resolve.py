@@ -100,6 +100,7 @@ class Configuration:
         ]
         reasons += notices.idle_for_model(self.settings, has_experts, has_state)
         reasons += notices.idle_for_cache(self.settings)
+        reasons += notices.idle_for_steps(self.settings)
         return {**self.replaced, **self._among_given(reasons)}
 
     def not_applied_on(self, gpu: bool) -> dict[str, str]:
@@ -192,6 +193,12 @@ def _conflicts(config: Configuration) -> Iterator[Assignment]:
     ):
         if config.value(given) and config.value(needed) is None:
             yield conflict(given, f"{given} needs {needed} too, such as {example}")
+    if speculation := settings.speculative_config:
+        name = next(name for name in config.origins if name.startswith("speculative_config"))
+        if speculation.mode is None:
+            yield conflict(name, "speculative_config needs a decoding_type, such as NGram")
+        elif speculation.mode == "Draft_Target" and not speculation.speculative_model:
+            yield conflict(name, "Draft_Target needs speculative_config.speculative_model too")
     stages = settings.pipeline_parallel_size
     if settings.pp_partition and len(settings.pp_partition) != stages:
         yield conflict(

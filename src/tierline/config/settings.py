@@ -14,6 +14,8 @@ from tierline.config.foreign import (
     ForeignSchedulerFields,
 )
 from tierline.config.sizes import GIB, Size
+from tierline.config.speculation import SpeculativeConfig
+from tierline.config.step_time import parse_step_time
 from tierline.config.vllm import VllmFields
 from tierline.errors import InputError, shown
 
@@ -134,6 +136,9 @@ class SchedulerConfig(ForeignSchedulerFields):
     )
     enable_prefix_aware_scheduling: bool = setting(
         True, "Hold a request back while another is computing a prefix that it can reuse."
+    )
+    waiting_queue_policy: Literal["fcfs", "priority"] = setting(
+        "fcfs", "priority here has the effect that it has in scheduling_policy."
     )
 
 
@@ -275,6 +280,20 @@ class Settings(VllmFields, ForeignFields):
         le=_MAX_COUNT,
     )
     enable_chunked_prefill: bool = setting(True, "Spread a long prompt over several steps.")
+    max_step_time: str = setting(
+        "auto",
+        "How long a step may take while any request is generating: a time such as 100ms, or a"
+        " multiple of a step that only generates, such as 6x. It also lets short prompts overtake"
+        " long ones. auto means 6x in the server, and off elsewhere.",
+    )
+    long_prefill_token_threshold: int = setting(
+        0, "The most tokens of one prompt in a step. 0 is no limit.", ge=0, le=_MAX_COUNT
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = setting(
+        "fcfs",
+        "priority lets requests have a priority. Lower numbers start first, and are preempted"
+        " last.",
+    )
     stream_interval: int = setting(
         1, "After the first token, a stream gets this many tokens at a time.", gt=0
     )
@@ -284,6 +303,7 @@ class Settings(VllmFields, ForeignFields):
     scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
     moe_config: MoeConfig = Field(default_factory=MoeConfig)
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
+    speculative_config: SpeculativeConfig | None = None
 
     _name_dtype = field_validator("dtype", mode="before")(_dtype_name)
     _accept_paths = field_validator("model", "tokenizer", "download_dir", mode="before")(_path_text)
@@ -292,6 +312,20 @@ class Settings(VllmFields, ForeignFields):
     @classmethod
     def _name_quantization(cls, value: Any) -> Any:
         return None if (name := str(value).lower()) == "none" else _METHOD_NAMES.get(name, name)
+
+    @field_validator("max_step_time", mode="before")
+    @classmethod
+    def _check_step_time(cls, value: Any) -> Any:
+        text = (
+            "off" if value is False else "auto" if value is None else str(value).lower()
+        )  # YAML reads off as false
+        parse_step_time(text)
+        return text
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _drop_empty(cls, value: Any) -> Any:
+        return value or None
 
     @field_validator("moe_expert_parallel_size", "moe_tensor_parallel_size", mode="before")
     @classmethod
@@ -307,6 +341,10 @@ class Settings(VllmFields, ForeignFields):
     def expected_method(self) -> str | None:
         """How the user says that the checkpoint is quantised."""
         return None if self.rounding else self.quantization
+
+    @property
+    def has_priorities(self) -> bool:
+        return "priority" in (self.scheduling_policy, self.scheduler_config.waiting_queue_policy)
 
     @property
     def world_size(self) -> int:

@@ -7,7 +7,6 @@ from pydantic import field_validator
 from tierline.config.fields import Block, noticed, refused
 from tierline.config.foreign import (
     FIXED_EXPERTS,
-    IN_ORDER,
     NO_ENCODER,
     NO_HOOKS,
     NO_IMAGES,
@@ -40,7 +39,6 @@ class VllmFields(Block):
     enable_expert_parallel: bool = noticed("give the number of groups with --ep", False)
     enable_eplb: bool = noticed(FIXED_EXPERTS, False)
     eplb_config: Any = noticed(FIXED_EXPERTS)
-    scheduling_policy: str = noticed(IN_ORDER, "fcfs")
     kv_transfer_config: Any = noticed(NO_SHARING)
     enable_sleep_mode: bool = noticed(NO_SLEEP, False)
     hf_token: Any = noticed("set HF_TOKEN, which other users cannot see")
@@ -61,7 +59,6 @@ class VllmFields(Block):
     attention_backend: Any = noticed(_RUNTIME)
     all2all_backend: Any = noticed(_RUNTIME)
     model_impl: Any = noticed(_RUNTIME, "auto")
-    long_prefill_token_threshold: Any = noticed(_RUNTIME, 0)
     prefix_caching_hash_algo: Any = noticed(_RUNTIME)
     max_parallel_loading_workers: Any = noticed(_RUNTIME)
     safetensors_load_strategy: Any = noticed(_RUNTIME)

@@ -19,7 +19,7 @@ class BlockTable:
 
     def shortfall(self, length: int) -> int:
         """How many more blocks it takes to work towards a length of this many blocks."""
-        return self.first + self.group.holds_at_most(length - self.first) - len(self.blocks)
+        return max(0, self.first + self.group.holds_at_most(length - self.first) - len(self.blocks))
 
 
 @dataclass(slots=True)
@@ -29,6 +29,7 @@ class StateTable:
     stopped: int = 0  # the position at which it started, or last saved its state
     saved: list[int] = field(default_factory=list)  # the state there; others may hold it too
     working: list[int] = field(default_factory=list)  # what its steps write
+    spare: list[int] = field(default_factory=list)  # what a step with drafts writes
     is_published: bool = False  # of the saved state
     saves: set[int] = field(default_factory=set)  # where it is going to publish states
 

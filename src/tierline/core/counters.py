@@ -1,6 +1,7 @@
 """What the scheduler and its cache have done."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 
 @dataclass
@@ -21,6 +22,11 @@ class Counters:
     # These matched an earlier request's, but no window or recurrent state was left to resume from.
     state_miss_tokens: int = 0
 
+    # Of speculation. A draft is the tokens that are guessed for one request in one step.
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+
     # In blocks.
     primary_evictions: int = 0
     host_evictions: int = 0
@@ -31,3 +37,13 @@ class Counters:
     @property
     def hit_tokens(self) -> int:
         return self.primary_hit_tokens + self.host_hit_tokens + self.disk_hit_tokens
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
+
+    def count_draft(self, tokens: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += tokens
+        pairs = zip_longest(self.accepted_by_position, [1] * accepted, fillvalue=0)
+        self.accepted_by_position = tuple(map(sum, pairs))

@@ -74,10 +74,11 @@ class Recurrent:
     blocks: int  # that one state fills
     block_tokens: int
     interval: int  # the most tokens between two saved states; whole blocks
+    has_spare: bool = False  # a step with drafts writes another state, which may be thrown away
 
     def holds_at_most(self) -> int:
-        """The state that is being updated, and the last one that was saved."""
-        return 2 * self.blocks
+        """The state that is being updated, the last one that was saved, and any spare."""
+        return (2 + self.has_spare) * self.blocks
 
     def saves(self, resumed: int, matched: int, prompt_length: int) -> set[int]:
         """Where in its prompt a request saves a state, beside the multiples of the interval.

@@ -72,23 +72,43 @@ class CacheManager:
 
     def allocate(self, request: Request) -> None:
         """Gets blocks for the request's known tokens, as far ahead as each group holds them."""
-        end = reach = self._blocks_for(len(request.tokens))
-        for table in request.tables:
-            for _ in range(table.shortfall(end)):
-                table.blocks.append(self._cache.allocate())
-            reach = min(reach, len(table.blocks))
-        request.allocated = reach * self._size
+        end = self._blocks_for(len(request.tokens))
+        request.allocated = self._grow(request, end) * self._size
         if self._states and (stop := self._states.allocate(request)):
             request.allocated = min(request.allocated, stop)
-        self._snapshot(request)
+
+    def make_room(self, request: Request, count: int) -> int:
+        """For guesses after the known tokens, if blocks are to spare. Returns how many fit."""
+        end = self._blocks_for(len(request.tokens) + count)
+        needed = sum(table.shortfall(end) for table in request.tables)
+        if 0 < needed <= self._cache.pool.available:
+            self._grow(request, end)
+        reach = min(len(table.blocks) for table in request.tables)
+        return min(count, reach * self._size - len(request.tokens))
+
+    def make_room_for_drafts(self, request: Request, count: int) -> int:
+        """Drafts that are accepted must not carry a recurrent state past its next stop."""
+        if self._states:
+            return min(count, request.allocated - len(request.tokens))
+        return self.make_room(request, count)
+
+    def take_drafts(self, request: Request, all_right: bool) -> bool:
+        """Whether what a step with drafts has computed can stay. A state cannot be wound back."""
+        table = request.state
+        if all_right:
+            table.working, table.spare = table.spare, table.working
+        return all_right or not self._states
 
     def tables_from(
-        self, request: Request, position: int
+        self, request: Request, position: int, has_drafts: bool = False
     ) -> tuple[tuple[tuple[int, ...], ...], tuple[int, ...]]:
         """The `block_tables` and `first_blocks` of a Span that starts here."""
         if not self._states:
             return request.block_tables, request.first_blocks
         state = request.state.blocks_from(position)
+        if has_drafts:
+            spare = tuple(request.state.spare)
+            state = state[0] if position == request.computed else spare, spare
         return (*request.block_tables, *state), (*request.first_blocks, 0, 0)
 
     def start(self, request: Request, hit: Hit) -> None:
@@ -204,6 +224,13 @@ class CacheManager:
         for table in request.tables:
             if table.root is not None:
                 extend_keys(table.keys, table.root, request.tokens, self._size)
+
+    def _grow(self, request: Request, end: int) -> int:
+        """Returns how far towards this many blocks every table has come."""
+        for table in request.tables:
+            table.blocks += [self._cache.allocate() for _ in range(table.shortfall(end))]
+        self._snapshot(request)
+        return min(end, *(len(table.blocks) for table in request.tables))
 
     def _snapshot(self, request: Request) -> None:
         request.block_tables = tuple([tuple(t.blocks[t.first :]) for t in request.tables])

@@ -18,6 +18,7 @@ class Span(NamedTuple):
     first_scored: int  # from this token of the span on, logits score the known next tokens
     scored_tokens: tuple[int, ...]
     first_blocks: tuple[int, ...] = (0,)  # the index at which each table starts
+    drafts: int = 0  # so many of its last tokens are guesses, and the token before each is sampled
 
 
 class Plan(NamedTuple):

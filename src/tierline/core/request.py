@@ -49,15 +49,18 @@ class Request:
     scores_prompt: bool = False
     root: bytes | None = None  # of its chain of keys; None neither reuses nor leaves blocks
     retention: Retention | None = None
+    priority: int = 0  # lower is more urgent
 
     prompt_length: int = field(init=False)
     status: Status = Status.WAITING
     held: bool = False  # set by the owner, in any status: its next draw is not ready
-    scheduled: int = 0  # tokens whose state is cached, or will be by a Plan in flight
+    drafts: tuple[int, ...] = ()  # set by the owner: guesses at its next tokens, short of its end
+    scheduled: int = 0  # known tokens whose state is cached, or will be by a Plan in flight
     computed: int = 0  # those of them that are committed
     scored: int = 0  # prompt tokens after the first that a Plan has scored
     cached_tokens: int | None = None  # found in the cache before any preemption
     preemptions: int = 0
+    steps: int = 0  # that gave it tokens
 
     # Only the cache manager writes these.
     tables: list[BlockTable] = field(default_factory=list)  # by group, from its first look-up on
@@ -76,6 +79,10 @@ class Request:
     @property
     def finished(self) -> bool:
         return self.status in _ENDED
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt_length
 
     @property
     def in_flight(self) -> bool:

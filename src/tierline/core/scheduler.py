@@ -1,9 +1,8 @@
 """Decides which requests run, and which of their tokens each step computes."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from operator import attrgetter
 
 from tierline.core.cache import Cache
 from tierline.core.counters import Counters
@@ -11,21 +10,23 @@ from tierline.core.groups import CacheGroup, FullAttention, Recurrent
 from tierline.core.manager import CacheManager
 from tierline.core.plan import Plan, Span
 from tierline.core.prefix import Hit
+from tierline.core.queue import WaitingQueue
 from tierline.core.request import Request, Status
+from tierline.core.step import Budget, Policy, Step
+
+_MOST_LOOKED_AT = 64  # waiting requests, in the search for one that may overtake
 
 
-@dataclass(frozen=True)
-class Policy:
-    max_batch_size: int
-    max_num_tokens: int
-    chunk_prompts: bool = True
-    wait_for_prefixes: bool = True
-    reserve_outputs: bool = False  # start a request only if it will never have to be preempted
-    plans_in_flight: int = 1  # the requests are spread over this many, to keep a pipeline full
+@dataclass
+class _Admissions:
+    """What is left in this step for requests that start."""
+
+    headroom: int
+    coming: set[bytes]  # keys that running requests are going to publish
 
 
 class Scheduler:
-    """First come, first served. Several Plans may be in flight; commit them in order.
+    """By priority, and then first come, first served. Commit Plans in the order of their making.
 
     Any call may leave transfers in the cache, which come before the next Plan is run.
     """
@@ -39,10 +40,11 @@ class Scheduler:
     ) -> None:
         self.policy = policy
         self.cache = cache
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[int, Request] = {}  # oldest first, those that are loading included
         self._draining: dict[int, Request] = {}
         self._manager = CacheManager(cache, groups, recurrent)
+        self._length = _final_length if policy.reserve_outputs else _known_length
 
     @property
     def counters(self) -> Counters:
@@ -53,48 +55,60 @@ class Scheduler:
             raise ValueError("a request needs a prompt and room for one more token")
         if not self._manager.can_ever_fit(request, _final_length(request)):
             raise ValueError("the request can never fit the pool")
-        self.waiting[request.id] = request
+        self.waiting.add(request)
 
     def abort(self, request_id: int) -> None:
-        if request := self.waiting.pop(request_id, None):
+        if request := self.waiting.get(request_id):
+            self.waiting.remove(request)
             request.status = Status.FINISHED
             self._manager.unpark(request)
         elif request := self.running.get(request_id):
             self._finish(request)
 
-    def schedule(self) -> Plan:
-        """Running requests go first, in prefill or decode. Others start only if all were served."""
-        spans: list[Span] = []
-        budget = self.policy.max_num_tokens
-        preemptions = self.counters.preemptions
-        held_up = False
-        requests = min(len(self.running) + len(self.waiting), self.policy.max_batch_size)
-        most_spans = -(-requests // self.policy.plans_in_flight)
-        for request in list(self.running.values()):
-            if len(spans) == most_spans:
-                break
-            outstanding = len(request.tokens) - request.scheduled
-            if outstanding == 0 or request.held or request.status is not Status.RUNNING:
-                continue
-            if not ((count := self._chunk(outstanding, budget)) and self._allocate(request)):
-                held_up = True
-            elif request.scheduled < request.allocated:  # or else a commit has to come first
-                spans.append(span := self._next_span(request, count))
-                budget -= len(span.tokens)
-        if self.waiting and budget and preemptions == self.counters.preemptions and not held_up:
-            spans += self._start_waiting(budget, most_spans - len(spans))
-        return Plan(tuple(spans))
+    def schedule(self, budget: Budget | None = None) -> Plan:
+        """Requests that generate go first, then prompts, and drafts get what is left.
 
-    def commit(self, plan: Plan, sampled: Mapping[int, int]) -> None:
-        """`sampled` gives the new token of each request that the Plan sampled for."""
+        Waiting requests start only if all running ones have their blocks.
+        """
+        step = Step(self.policy, len(self.running) + len(self.waiting), budget)
+        ready, may_start = self._ready()
+        prompts = []
+        for request in ready:
+            outstanding = _outstanding(request)
+            # After a rejected draft, a recurrent state has a few tokens to catch up on.
+            if not request.has_output or outstanding > self.cache.tiers.block_tokens:
+                prompts.append(request)
+            elif count := step.fitting(outstanding):
+                step.add(self._next_span(request, count), is_prompt=False)
+        generating = len(step.spans)
+        if prompts and step.takes_prompts:
+            overtaken = self._let_overtake(step, prompts, may_start)
+            prompts = [request for request in prompts if request not in overtaken]
+        for request in prompts:
+            may_start &= self._read_prompt(request, step)
+        if may_start and step.takes_prompts and (places := self._places()):
+            # One that waits for a prefix keeps its place, so the walk never grows with the queue.
+            admissions = self._admissions()
+            for request in self.waiting.first(places):
+                if not self._admit(request, step, admissions):
+                    break
+        drafted = [self._with_drafts(span, step) for span in step.spans[:generating]]
+        return Plan((*drafted, *step.spans[generating:]))
+
+    def commit(
+        self, plan: Plan, sampled: Mapping[int, int], accepted: Mapping[int, int] | None = None
+    ) -> None:
+        """Each request that was sampled for gains its `accepted` drafts, and then its new token."""
         for span in plan.spans:
-            end = span.position + len(span.tokens)
+            end = span.position + len(span.tokens) - span.drafts
             if request := self._draining.get(span.request_id):
                 request.computed = end
                 if not request.in_flight:
                     self._retire(self._draining.pop(request.id))
                 continue
             request = self.running[span.request_id]
+            if span.drafts:
+                end = self._accept(request, span, (accepted or {}).get(request.id, 0))
             request.computed = end
             if span.position < request.prompt_length:
                 prefilled = min(end, request.prompt_length) - span.position
@@ -103,6 +117,8 @@ class Scheduler:
             if span.samples:
                 token = sampled[request.id]
                 request.tokens.append(token)
+                request.drafts = ()
+                request.steps += 1
                 if token in request.stop_tokens or len(request.tokens) == request.max_length:
                     self._finish(request)
 
@@ -119,16 +135,31 @@ class Scheduler:
         else:
             self._requeue(request)
 
+    def _by_urgency(self) -> list[Request]:
+        return sorted(self.running.values(), key=attrgetter("priority"))
+
+    def _ready(self) -> tuple[list[Request], bool]:
+        """The running requests that can go on, and whether there were blocks for them all."""
+        ready, preemptions, held_up = [], self.counters.preemptions, False
+        for request in self._by_urgency():
+            if not _outstanding(request) or request.held or request.status is not Status.RUNNING:
+                continue
+            if not self._allocate(request):
+                held_up = True
+            elif request.scheduled < request.allocated:  # or else a commit has to come first
+                ready.append(request)
+        return ready, not held_up and preemptions == self.counters.preemptions
+
     def _allocate(self, request: Request) -> bool:
-        """Gets blocks for the request's tokens, preempting the newest requests if it has to."""
+        """Gets blocks for the request's tokens, preempting the least urgent if it has to."""
         if len(request.tokens) <= request.allocated:
             return True
         while not self._manager.can_allocate(request):
-            newest = next(reversed(self.running.values()))
-            if newest.in_flight or self._draining:
+            last = self._by_urgency()[-1]
+            if last.in_flight or self._draining:
                 return False
-            self._preempt(newest)
-            if newest is request:
+            self._preempt(last)
+            if last is request:
                 return False
         self._manager.allocate(request)
         return True
@@ -143,49 +174,76 @@ class Scheduler:
         self._manager.free(self.running.pop(request.id))
         request.status = Status.WAITING
         request.scheduled = request.computed = 0
-        self.waiting[request.id] = request
-        self.waiting.move_to_end(request.id, last=False)
+        self.waiting.add(request, at_front=True)
 
-    def _start_waiting(self, budget: int, most_spans: int) -> list[Span]:
-        places = self.policy.max_batch_size - len(self.running)
-        if places == 0:
+    def _places(self) -> int:
+        return min(self.policy.max_batch_size - len(self.running), len(self.waiting))
+
+    def _let_overtake(self, step: Step, prompts: list[Request], may_start: bool) -> list[Request]:
+        """Gives up to half of the step to prompts more urgent than the first, or far shorter."""
+        head, *others = prompts
+        needed = _outstanding(head)
+        if step.chunk(head.scheduled, needed) == needed:
             return []
-        manager, spans = self._manager, list[Span]()
-        length = _final_length if self.policy.reserve_outputs else _known_length
-        headroom = manager.headroom(self.running.values(), length)
-        coming = manager.keys_to_come(self.running.values())
-        # A request that waits for a prefix keeps its place, so the walk never grows with the queue.
-        for request in list(islice(self.waiting.values(), places)):
-            if len(spans) == most_spans:
-                break
-            hit = manager.find_in_memory(request)
-            waits = self.policy.wait_for_prefixes and not coming.isdisjoint(hit.awaits)
-            if request.held or waits:
-                continue
-            cost = manager.cost(request, hit, length(request))
-            if not budget or cost > headroom:
-                break
-            hit = manager.find_on_disk(request, hit)
-            count = 0 if hit.on_disk else self._chunk(len(request.tokens) - hit.tokens, budget)
-            if not (hit.on_disk or count):
-                break
-            self._start(request, hit)
-            headroom -= cost
-            coming |= manager.keys_to_come([request])
-            if count:
-                spans.append(span := self._next_span(request, count))
-                budget -= len(span.tokens)
-        return spans
+        queue = self.waiting.first(min(self._places(), _MOST_LOOKED_AT)) if may_start else []
+        if queue and queue[0].priority == head.priority and queue[0].id < head.id:
+            queue = []  # it has been overtaken already, and must not be for ever
 
-    def _chunk(self, tokens: int, budget: int) -> int:
-        """How many of a request's outstanding tokens the step's budget allows."""
-        must_be_whole = not self.policy.chunk_prompts and tokens <= self.policy.max_num_tokens
-        return 0 if must_be_whole and tokens > budget else min(tokens, budget)
+        def left(request: Request) -> int:
+            if request.status is Status.WAITING:
+                return len(request.tokens) - self._manager.find_in_memory(request).tokens
+            return _outstanding(request)
+
+        passing = {
+            request: (request.priority, left(request))
+            for request in others + queue
+            if request.priority < head.priority + self.policy.short_first
+        }
+        passing = {r: rank for r, rank in passing.items() if rank <= (head.priority, needed // 2)}
+        admissions = None
+        with step.half_kept():
+            for request in sorted(passing, key=passing.__getitem__):
+                if request.status is Status.WAITING:
+                    self._admit(request, step, admissions := admissions or self._admissions())
+                else:
+                    self._read_prompt(request, step)
+        served = {span.request_id for span in step.spans}
+        return [request for request in others if request.id in served]
+
+    def _read_prompt(self, request: Request, step: Step) -> bool:
+        if count := step.chunk(request.scheduled, _outstanding(request)):
+            step.add(self._next_span(request, count), is_prompt=True)
+        return count > 0
+
+    def _admissions(self) -> _Admissions:
+        running = self.running.values()
+        headroom = self._manager.headroom(running, self._length)
+        return _Admissions(headroom, self._manager.keys_to_come(running))
+
+    def _admit(self, request: Request, step: Step, admissions: _Admissions) -> bool:
+        """Starts a waiting request if it can. False means that those behind it must wait too."""
+        if not step.takes_prompts:
+            return False
+        manager = self._manager
+        hit = manager.find_in_memory(request)
+        waits = self.policy.wait_for_prefixes and not admissions.coming.isdisjoint(hit.awaits)
+        if request.held or waits:
+            return True
+        if (cost := manager.cost(request, hit, self._length(request))) > admissions.headroom:
+            return False
+        hit = manager.find_on_disk(request, hit)
+        if not (hit.on_disk or step.chunk(hit.tokens, len(request.tokens) - hit.tokens)):
+            return False
+        self._start(request, hit)
+        admissions.headroom -= cost
+        admissions.coming |= manager.keys_to_come([request])
+        return bool(hit.on_disk) or self._read_prompt(request, step)
 
     def _start(self, request: Request, hit: Hit) -> None:
         self._manager.start(request, hit)
         request.status = Status.LOADING if hit.on_disk else Status.RUNNING
-        self.running[request.id] = self.waiting.pop(request.id)
+        self.waiting.remove(request)
+        self.running[request.id] = request
         if request.cached_tokens is None:
             self.counters.started += 1
             self.counters.prompt_tokens += request.prompt_length
@@ -207,6 +265,26 @@ class Scheduler:
         tables, firsts = self._manager.tables_from(request, start)
         return Span(request.id, start, tokens, tables, samples, first_scored, scored_tokens, firsts)
 
+    def _with_drafts(self, span: Span, step: Step) -> Span:
+        request = self.running[span.request_id]
+        if not (request.drafts and span.samples and span.position == request.computed):
+            return span
+        wanted = min(len(request.drafts), step.tokens_left)
+        if not (count := self._manager.make_room_for_drafts(request, wanted)):
+            return span
+        step.tokens_left -= count
+        tables, _ = self._manager.tables_from(request, span.position, has_drafts=True)
+        tokens = span.tokens + request.drafts[:count]
+        return span._replace(tokens=tokens, block_tables=tables, drafts=count)
+
+    def _accept(self, request: Request, span: Span, count: int) -> int:
+        """Takes this many of a Span's drafts. Returns how far the request is then computed."""
+        self.counters.count_draft(span.drafts, count)
+        request.tokens.extend(span.tokens[-span.drafts :][:count])
+        stays = self._manager.take_drafts(request, all_right=count == span.drafts)
+        request.scheduled = len(request.tokens) if stays else span.position
+        return request.scheduled
+
     def _finish(self, request: Request) -> None:
         del self.running[request.id]
         if request.in_flight:
@@ -218,6 +296,10 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         request.status = Status.FINISHED
         self._manager.free(request)
+
+
+def _outstanding(request: Request) -> int:
+    return len(request.tokens) - request.scheduled
 
 
 def _known_length(request: Request) -> int:

@@ -36,17 +36,20 @@ class StateKeeper:
         return [self.mark_at(request, at) for at in request.state.saves if at > request.computed]
 
     def peak(self, request: Request) -> int:
-        return self.group.blocks if request.root is None else self.group.holds_at_most()
+        return self.group.holds_at_most() - self.group.blocks * (request.root is None)
 
     def reserved(self, running: Collection[Request]) -> int:
         """The blocks that these requests may yet take. A shared state frees none when it goes."""
         # Two requests may share only some blocks of a state, if the others had been evicted.
         saved = set[int]().union(*(request.state.saved for request in running))
-        held = len(saved) + sum(len(request.state.working) for request in running)
+        held = len(saved) + sum(len(r.state.working) + len(r.state.spare) for r in running)
         return sum(map(self.peak, running)) - held
 
     def shortfall(self, request: Request) -> int:
-        return 0 if request.state.working else self.group.blocks
+        table = request.state
+        return (
+            (1 + self.group.has_spare) * self.group.blocks - len(table.working) - len(table.spare)
+        )
 
     def start(self, request: Request, position: int, matched: int, blocks: list[int]) -> None:
         """`blocks` are held, and have or will have the state at this position."""
@@ -63,6 +66,8 @@ class StateKeeper:
         table, size, interval = request.state, self._size, self.group.interval
         if not table.working:
             table.working = [self._cache.allocate() for _ in range(self.group.blocks)]
+        if self.group.has_spare and not table.spare:
+            table.spare = [self._cache.allocate() for _ in range(self.group.blocks)]
         if request.root is None:
             return None
         done = max(table.stopped, request.computed)
@@ -104,7 +109,7 @@ class StateKeeper:
         if not table.is_published and request.load is None and request.computed >= table.stopped:
             self.publish(request)
         self._release(request, table.saved, table.stopped)
-        self._release(request, table.working, request.computed)
+        self._release(request, table.working + table.spare, request.computed)
         request.state = StateTable()
 
     def _publish(self, blocks: Mapping[bytes, int]) -> None:

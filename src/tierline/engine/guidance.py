@@ -13,6 +13,12 @@ Guided = tuple[Request, Guide]
 Wake = Callable[[], None]  # called, on any thread, when a grammar has answered
 
 
+def _next_step(request: Request, guide: Guide) -> Step:
+    tokens = request.tokens[request.prompt_length + guide.taken :]
+    guide.taken += len(tokens)
+    return Step(guide.choice, tuple(tokens), request.drafts)
+
+
 class Guidance:
     """Belongs to the engine's thread."""
 
@@ -26,7 +32,7 @@ class Guidance:
         return bool(self._advancing)
 
     def start(self, guided: Iterable[Guided], wake: Wake) -> None:
-        """Each guide takes its request's last token. The request is held until `take_done`."""
+        """Each guide takes its request's new tokens. The request is held until `take_done`."""
         for request, guide in guided:
             request.held = True
             self._due[guide.grammar].append((request, guide))
@@ -38,8 +44,10 @@ class Guidance:
             grammar, answer = self._answered.popleft()
             choices, error = self._advancing.pop(grammar), None
             try:
-                for (_, guide), mask in zip(choices, masks_of(answer), strict=True):
-                    guide.mask = mask
+                for (request, guide), joined in zip(choices, masks_of(answer), strict=True):
+                    size = len(guide.masks[0])
+                    guide.masks = [joined[at : at + size] for at in range(0, len(joined), size)]
+                    request.drafts = request.drafts[: len(guide.masks) - 1]
             except TierlineError as fault:
                 error = f"the grammar cannot be followed further: {fault}"
             for request, _ in choices:
@@ -53,7 +61,7 @@ class Guidance:
         steps = {}
         for grammar in self._due.keys() - self._advancing.keys():
             choices = self._advancing[grammar] = self._due.pop(grammar)
-            steps[grammar] = [Step(guide.choice, request.tokens[-1]) for request, guide in choices]
+            steps[grammar] = [_next_step(request, guide) for request, guide in choices]
         if steps:
             for grammar, answer in zip(steps, Grammar.advance_all(steps), strict=True):
                 answer.add_done_callback(partial(self._on_answer, grammar, wake))

@@ -33,6 +33,7 @@ class Job:
     # Called on the engine's thread. Returning True ends the job, with no further update.
     listener: Callable[[Update], bool]
     guide: Guide | None = None
+    scope: bytes | None = None  # requests with the same one may draft from each other's text
     queued_ns: int = field(default_factory=time.perf_counter_ns)
     started_ns: int | None = None  # when its first step began
     _biases: NDArray[np.void] | None = None
@@ -45,7 +46,7 @@ class Job:
             )
 
     def draws(self, span: Span, first_row: int, vocab_size: int) -> list[Draw]:
-        """The span's scored rows, and then its sampled one."""
+        """The span's scored rows, and then its sampled ones."""
         params = self.params
         draws = []
         if span.scored_tokens:
@@ -53,30 +54,39 @@ class Job:
             rows = enumerate(span.scored_tokens, first_row + span.first_scored)
             draws = [Draw(row, token, count) for row, token in rows]
         if span.samples:
-            draws.append(
-                Draw(
-                    row=first_row + len(span.tokens) - 1,
-                    logprobs=_list_length(params.logprobs, vocab_size),
-                    top_k=min(max(params.top_k, 0), vocab_size),
-                    temperature=params.temperature,
-                    top_p=params.top_p,
-                    min_p=params.min_p,
-                    seed=self.seed,
-                    adjustments=self._adjustments(),
-                    mask=self.guide.mask if self.guide else None,
-                )
-            )
+            known = len(span.tokens) - span.drafts
+            masks = self.guide.masks if self.guide else [None] * (span.drafts + 1)
+            for count in range(span.drafts + 1):
+                row, drafts = first_row + known + count - 1, span.tokens[known : known + count]
+                draws.append(self.draw_after(drafts, row, vocab_size, masks[count]))
         return draws
 
-    def _adjustments(self) -> NDArray[np.void] | None:
+    def draw_after(
+        self, drafts: Sequence[int], row: int, vocab_size: int, mask: bytes | None = None
+    ) -> Draw:
+        """The draw that there would be if these drafts were the request's next tokens."""
+        params = self.params
+        return Draw(
+            row=row,
+            logprobs=_list_length(params.logprobs, vocab_size),
+            top_k=min(max(params.top_k, 0), vocab_size),
+            temperature=params.temperature,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            seed=self.seed,
+            adjustments=self._adjustments(drafts),
+            mask=mask,
+        )
+
+    def _adjustments(self, drafts: Sequence[int]) -> NDArray[np.void] | None:
         params, request = self.params, self.request
         parts = []
         if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
             self._penalties = self._penalties or Penalties(params, request)
-            parts.append(self._penalties.current())
+            parts.append(self._penalties.after(drafts))
         if self._biases is not None:
             parts.append(self._biases)
-        if len(request.tokens) - request.prompt_length < params.min_tokens:
+        if len(request.tokens) + len(drafts) - request.prompt_length < params.min_tokens:
             parts.append(adjustments(np.fromiter(request.stop_tokens, np.int32), 1, -np.inf))
         return np.concatenate(parts) if parts else None
 

@@ -1,6 +1,7 @@
 """A request's penalties, kept up to date token by token."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,16 +30,22 @@ class Penalties:
         self._records = adjustments(tokens, params.repetition_penalty, 0)
         self._counts = Counter[int]()  # in the output
 
-    def current(self) -> NDArray[np.void]:
-        """In the order of their tokens. It is valid until the next call."""
-        params, tokens = self._params, self._request.tokens
+    def after(self, drafts: Sequence[int]) -> NDArray[np.void]:
+        """As if these followed the request's tokens, in token order. Valid until the next call."""
+        tokens = self._request.tokens
         for token in tokens[self._seen :]:
-            place = int(np.searchsorted(self._records["token"], np.int32(token)))
-            if place == len(self._records) or self._records["token"][place] != token:
-                new = adjustments(np.array([token]), params.repetition_penalty, 0)
-                self._records = np.insert(self._records, place, new)
             self._counts[token] += 1
-            bias = -params.presence_penalty - params.frequency_penalty * self._counts[token]
-            self._records["bias"][place] = bias
+            self._records = self._with_count(self._records, token, self._counts[token])
         self._seen = len(tokens)
-        return self._records
+        records = self._records.copy() if drafts else self._records
+        for token, count in Counter(drafts).items():
+            records = self._with_count(records, token, self._counts[token] + count)
+        return records
+
+    def _with_count(self, records: NDArray[np.void], token: int, count: int) -> NDArray[np.void]:
+        params, place = self._params, int(np.searchsorted(records["token"], np.int32(token)))
+        if place == len(records) or records["token"][place] != token:
+            new = adjustments(np.array([token]), params.repetition_penalty, 0)
+            records = np.insert(records, place, new)
+        records["bias"][place] = -params.presence_penalty - params.frequency_penalty * count
+        return records

@@ -29,7 +29,7 @@ class CacheGroups:
             balanced = 1 << (2 * blocks * size // len(tables.windows)).bit_length()
             default = min(max(balanced, _LEAST_INTERVAL), _MOST_INTERVAL)
             interval = max(1, (cache.mamba_state_cache_interval or default) // size) * size
-            recurrent = Recurrent(blocks, size, interval)
+            recurrent = Recurrent(blocks, size, interval, settings.speculative_config is not None)
         return cls(size, tuple(groups), recurrent)
 
     @property
@@ -66,7 +66,8 @@ class CacheGroups:
         )
         if state := self.recurrent:
             parts.append(
-                f"a recurrent state takes {state.blocks:,} blocks, a request holds up to two, and"
-                f" one is saved at least every {state.interval:,} tokens"
+                f"a recurrent state takes {state.blocks:,} blocks, a request holds up to"
+                f" {'three' if state.has_spare else 'two'}, and one is saved at least every"
+                f" {state.interval:,} tokens"
             )
         return "; ".join(parts)

@@ -68,6 +68,7 @@ class HostDemand:
     weight_bytes: int
     scratch_bytes: int
     block_bytes: int
+    draft_bytes: int = 0
 
 
 def size_host_tier(
@@ -167,6 +168,7 @@ def _fixed_memory(host: HostDemand, host_blocks: int) -> tuple[str, int]:
     sizes = {
         "weights": host.weight_bytes,
         "working memory": host.scratch_bytes + host.ranks * _SPARE_BYTES,
+        "draft model": host.draft_bytes,
         "host tier": host_blocks * host.block_bytes,
     }
     terms = (f"{name} {format_size(size)}" for name, size in sizes.items() if size)

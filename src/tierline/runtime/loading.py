@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,16 +12,21 @@ from tierline.cluster.placement import Placement
 from tierline.config.resolve import Configuration
 from tierline.config.settings import Settings
 from tierline.config.sizes import format_size
+from tierline.config.step_time import StepTime, parse_step_time
 from tierline.core.cache import Cache, Tiers
-from tierline.core.scheduler import Policy, Scheduler
+from tierline.core.scheduler import Scheduler
+from tierline.core.step import Policy
 from tierline.engine.loop import Engine, StepRecord
+from tierline.engine.pacing import Pacer
 from tierline.engine.thread import EngineThread
 from tierline.model.parallel.layout import Layout, choose_layout
+from tierline.model.work import token_work
 from tierline.runtime import cache_sizing, disk_tier, gpu_cache_sizing, world
 from tierline.runtime.cache_folder import absolute
 from tierline.runtime.cache_groups import CacheGroups
 from tierline.runtime.cache_sizing import TierSize
 from tierline.runtime.defaults import preflight, with_found
+from tierline.runtime.drafting import Drafting
 from tierline.runtime.model import Model
 from tierline.runtime.workers.interface import Workers
 from tierline.runtime.workers.local import LocalWorker
@@ -121,15 +126,16 @@ def load(config: Configuration, model: Model, seq_len: int | None) -> Parts:
     weights = model.open_weights(sized.settings)
     for notice in weights.notices:
         logger.warning("%s", notice)
+    drafting = Drafting(config, model, length)
     workers: Workers = (
         LocalWorker(ModelRunner(sized, weights, layout))
         if layout.size == 1
         else RemoteWorkers(sized, model.repository, layout)
     )
     try:
-        loader = _Loader(config, model, layout, workers)
+        loader = _Loader(config, model, layout, workers, drafting)
         loader.load_weights(length)
-        parts = loader.start_engine(started)
+        parts = loader.start_engine(started, token_work(weights.program))
     except BaseException:
         workers.close(hurry=True)
         raise
@@ -141,8 +147,14 @@ class _Loader:
     """Surveys the workers when it is made. Then call `load_weights` and `start_engine`."""
 
     def __init__(
-        self, config: Configuration, model: Model, layout: Layout, workers: Workers
+        self,
+        config: Configuration,
+        model: Model,
+        layout: Layout,
+        workers: Workers,
+        drafting: Drafting,
     ) -> None:
+        self._drafting = drafting
         self._config, self._model, self._layout, self._workers = config, model, layout, workers
         self._surveys = surveys = workers.survey()
         world.check_devices(surveys)
@@ -162,6 +174,7 @@ class _Loader:
     def load_weights(self, length: int) -> None:
         """Sizes what it can before any worker loads its weights. Only a GPU's first tier waits."""
         config, needs, hosts = self._config, self._needs, world.host_demands(self._surveys)
+        hosts[0] = replace(hosts[0], draft_bytes=self._drafting.bytes)
         groups, block_bytes = self._groups, max(worker.block_bytes for worker in needs)
         self._host_tier = cache_sizing.size_host_tier(config, groups, block_bytes, self._on_gpu)
         self._host_blocks = host_blocks = self._host_tier.blocks if self._host_tier else 0
@@ -177,7 +190,7 @@ class _Loader:
         if self._on_gpu:
             self._settle(gpu_cache_sizing.size_gpu_cache(config, groups, needs, free), length)
 
-    def start_engine(self, load_started: float) -> Parts:
+    def start_engine(self, load_started: float, token_work: int) -> Parts:
         workers, settings = self._workers, self._config.settings
         cache, blocks = settings.kv_cache_config, (self._primary_tier.blocks, self._host_blocks)
         on_disk = workers.on_disk if self._disk_blocks else None
@@ -187,7 +200,12 @@ class _Loader:
         scheduler = Scheduler(
             _policy(settings), Cache(tiers), self._groups.tables, self._groups.recurrent
         )
-        engine = Engine(scheduler, workers, workers.move, self._model.spec.vocab_size)
+        local_ranks = world.ranks_by_host(self._surveys)[0]
+        pacer = Pacer(bound, token_work) if (bound := _step_time(settings)) else None
+        speculator = self._drafting.start([self._placements[rank] for rank in local_ranks])
+        engine = Engine(
+            scheduler, workers, workers.move, self._model.spec.vocab_size, pacer, speculator
+        )
         if settings.print_iter_log:
             engine.observers.append(_log_step)
         thread = EngineThread(engine)
@@ -197,7 +215,7 @@ class _Loader:
         except BaseException:
             thread.stop()
             raise
-        return Parts(loaded, workers, thread, self._identity, world.ranks_by_host(self._surveys)[0])
+        return Parts(loaded, workers, thread, self._identity, local_ranks)
 
     def _settle(self, primary_tier: TierSize, length: int) -> None:
         """Fixes the settings in effect."""
@@ -257,6 +275,10 @@ def _block_bytes_by_host(surveys: Sequence[Survey]) -> list[list[int]]:
     return [[surveys[rank].needs.block_bytes for rank in ranks] for ranks in hosts]
 
 
+def _step_time(settings: Settings) -> StepTime | None:
+    return parse_step_time(settings.max_step_time) if settings.enable_chunked_prefill else None
+
+
 def _policy(settings: Settings) -> Policy:
     return Policy(
         max_batch_size=settings.max_batch_size,
@@ -265,6 +287,8 @@ def _policy(settings: Settings) -> Policy:
         wait_for_prefixes=settings.scheduler_config.enable_prefix_aware_scheduling,
         reserve_outputs=settings.scheduler_config.capacity_scheduler_policy != "MAX_UTILIZATION",
         plans_in_flight=settings.pipeline_parallel_size,
+        longest_chunk=settings.long_prefill_token_threshold or None,
+        short_first=_step_time(settings) is not None,
     )
 
 

@@ -36,6 +36,7 @@ class GenerationRequest:
     use_cache: bool = True  # if not, it neither reuses blocks nor leaves any
     cache_salt: str | None = None
     retention: KvCacheRetentionConfig | None = None
+    priority: int = 0  # lower is more urgent; see `Runtime.check_priority`
 
     guides: Sequence[Guide] = ()  # for structured output, one for each choice
     # These two are called once for each choice. A stop check takes each new piece of the choice's
@@ -76,6 +77,7 @@ def scheduler_requests(
             scores_prompt=params.prompt_logprobs is not None and index == 0,
             root=root,
             retention=retention,
+            priority=request.priority,
         )
         for index in range(params.n)
     ]

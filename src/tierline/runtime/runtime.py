@@ -15,6 +15,7 @@ from tierline.backends.interface import Cost
 from tierline.config.resolve import Configuration
 from tierline.core.keys import root_key
 from tierline.engine.loop import StepRecord
+from tierline.errors import InputError, shown
 from tierline.runtime import scoring
 from tierline.runtime.cache_sizing import context_cure
 from tierline.runtime.generation import Generation, jobs_of
@@ -64,21 +65,30 @@ class Runtime:
             )
         return None
 
+    def check_priority(self, priority: object) -> None:
+        if type(priority) is not int:
+            raise InputError(f"priority must be a whole number, not {shown(priority)}")
+        if priority and not self.loaded.settings.has_priorities:
+            raise InputError(
+                f"priority is {priority}, which needs scheduling_policy to be priority"
+            )
+
     def prepare(self, request: GenerationRequest) -> Generation:
         """Does the caller's share of the work. Nothing runs until `submit`."""
         settings, params = self.loaded.settings, request.params
-        shares = request.use_cache and settings.kv_cache_config.enable_block_reuse
+        scope = root_key(self._parts.identity, request.cache_salt) if request.use_cache else None
         choices = scheduler_requests(
             request,
             ids=self._request_ids,
             max_seq_len=self.loaded.max_seq_len,
             stop_tokens=self.model.stop_tokens(params),
-            root=root_key(self._parts.identity, request.cache_salt) if shares else None,
+            root=scope if settings.kv_cache_config.enable_block_reuse else None,
         )
         return Generation(
             request,
             choices,
             seeds=[self._seed_for(params.seed, choice.id, i) for i, choice in enumerate(choices)],
+            scope=scope,
             tokenizer=self.model.tokenizer,
             stream_interval=settings.stream_interval,
             abort=self._thread.abort,
@@ -101,7 +111,7 @@ class Runtime:
 
     def reset_prefix_cache(self) -> None:
         """Forgets every prefix in the first tier and the host tier."""
-        self._thread.call(self._thread.engine.scheduler.cache.forget)
+        self._thread.call(self._thread.engine.forget)
 
     @property
     def failure(self) -> str | None:

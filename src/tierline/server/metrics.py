@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from prometheus_client import (
     CollectorRegistry,
@@ -78,6 +79,17 @@ class _EngineState(Collector):
             ("external_prefix_cache_hits", "Tokens found in lower tiers.", lower),
             ("prompt_tokens_cached", "Tokens found in any tier.", counters.hit_tokens),
         ]
+        if speculation := self._runtime.loaded.settings.speculative_config:
+            totals += [
+                ("spec_decode_num_drafts", "Steps of a choice that had a draft.", counters.drafts),
+                ("spec_decode_num_draft_tokens", "Tokens in those drafts.", counters.draft_tokens),
+                (
+                    "spec_decode_num_accepted_tokens",
+                    "Those that were right.",
+                    counters.accepted_tokens,
+                ),
+            ]
+            yield self._accepted(counters.accepted_by_position, speculation.longest_draft)
         for kind, rows in (GaugeMetricFamily, gauges), (CounterMetricFamily, totals):
             for name, meaning, value in rows:
                 family = kind(f"vllm:{name}", meaning, labels=_LABELS)
@@ -89,6 +101,15 @@ class _EngineState(Collector):
         yield missed
         yield self._cache_config(stats)
         yield from self._tiers(stats)
+
+    def _accepted(self, counts: Sequence[int], longest: int) -> Metric:
+        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*_LABELS, "position"]
+        family = CounterMetricFamily(
+            name, "Accepted tokens, by their place in the draft.", labels=labels
+        )
+        for position, count in zip_longest(range(longest), counts, fillvalue=0):
+            family.add_metric([*self._labels, str(position)], count)
+        return family
 
     def _cache_config(self, stats: Stats) -> Metric:
         loaded = self._runtime.loaded
@@ -151,7 +172,8 @@ class Metrics:
         self._responses.labels(method, path, f"{status // 100}xx").inc()
 
     def _on_step(self, step: StepRecord) -> None:
-        self.observe["iteration_tokens_total"](step.prefill_tokens + step.decode_requests)
+        tokens = step.prefill_tokens + step.decode_requests + step.accepted_tokens
+        self.observe["iteration_tokens_total"](tokens)
 
 
 class ChoiceTimer:

@@ -30,7 +30,6 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "suffix": ("text is not filled in between two parts", ""),
     "echo": ("only /v1/completions echoes", False),
     "prompt_logprobs": ("use echo and logprobs on /v1/completions",),
-    "priority": ("requests start in order of arrival", 0),
     "service_tier": ("there is one tier of service", "auto", "default"),
     "store": ("nothing is stored", False),
     "modalities": ("the output is text", ["text"]),

@@ -224,6 +224,10 @@ class Preprocessor:
     def _prepare(
         self, request: Sampling, prompts: list[Prompt], params: SamplingParams
     ) -> PreparedRequest:
+        try:
+            self._runtime.check_priority(request.priority or 0)
+        except InputError as error:
+            raise ApiError(str(error), "priority") from None
         prepared = PreparedRequest(request, self.model_name(request.model), prompts, params)
         if params.logprobs is None:
             return prepared

@@ -95,7 +95,8 @@ class GenerationResponse(Response):
             streaming=prepared.request.stream,
             on_progress=partial(service.wake, self._changed),
             cache_salt=prepared.request.cache_salt,
-            guides=[Guide(grammar, index * n + i, mask) for i in range(n)] if grammar else (),
+            priority=prepared.request.priority or 0,
+            guides=[Guide(grammar, index * n + i, [mask]) for i in range(n)] if grammar else (),
             make_stop_check=prepared.make_stop_check,
             make_observer=partial(ChoiceTimer, service.metrics, len(tokens), self._arrived_ns),
         )

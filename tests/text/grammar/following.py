@@ -23,7 +23,7 @@ class Follower:
         return self._first
 
     def advance(self, token):
-        return self._allowed([Step(self._choice, token)])
+        return self._allowed([Step(self._choice, [token])])
 
     def write(self, choose, most_tokens=400):
         """None if the text goes on for longer."""

@@ -203,7 +203,7 @@ def build_requests(run: Run) -> list[dict[str, Any]]:
             "sent_timestamp": m.start + m.lag,
             "first_token_timestamp": m.first_token,
             "end_timestamp": m.end,
-            "decode_iteration": max(map(len, m.outputs), default=m.output_tokens) - 1,
+            "decode_iteration": max(m.steps or map(len, m.outputs), default=m.output_tokens) - 1,
             "num_total_output_tokens": m.output_tokens,
             "num_generated_tokens": m.output_tokens - 1,
             "generation_time": m.generation_time,

@@ -31,6 +31,7 @@ class Measurement:
     gaps: Sequence[int] = ()  # between the chunks of its stream
     came_whole: bool = False  # though it was to be streamed, so it has no time between tokens
     prompt_end: Sequence[int] = ()  # its last tokens, on which the output's spelling depends
+    steps: Sequence[int] = ()  # that gave each completion tokens
     # A server gives these two in place of `outputs`.
     counted_tokens: int = 0
     text: str | None = None

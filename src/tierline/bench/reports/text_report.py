@@ -148,6 +148,26 @@ def _performance(report: Values) -> list[str]:
     return section("PERFORMANCE OVERVIEW", labelled(rows) + breakdowns)
 
 
+def _decoding(stats: Values) -> list[str]:
+    rows = {
+        "Steps With a Draft": stats["drafts"],
+        "Proposed Tokens": stats["proposed_tokens"],
+        "Accepted Tokens": stats["accepted_tokens"],
+    }
+    lines = labelled(rows)
+    for title, tag, key in (
+        ("Draft tokens of a request, at max_draft_len", "DT", "num_draft_tokens"),
+        ("Accepted draft tokens of a request", "ADT", "num_accepted_draft_tokens"),
+        ("Draft acceptance rate", "DAR", "draft_acceptance_rate"),
+        ("Acceptance length (tokens a step)", "AL", "acceptance_length"),
+    ):
+        values = {
+            name: v if v is None else f"{v:.2f}" for name, v in stats[f"{key}_percentiles"].items()
+        }
+        lines += _breakdown(title, tag, values, _EXTREMES + _QUANTILES, ())
+    return section(f"DECODING STATISTICS ({stats['mode']})", lines)
+
+
 def _dataset(dataset: Values) -> list[str]:
     rows = {
         "Dataset Path": dataset["dataset_path"] or "built-in synthetic workload",
@@ -281,6 +301,7 @@ def format_report(report: Values) -> str:
         *(_world(report) if is_engine else ()),
         *_arrivals(report),
         *_performance(report),
+        *(_decoding(report["decoding_stats"]) if "decoding_stats" in report else ()),
         *(_goodput(report["goodput"]) if "goodput" in report else ()),
         *_dataset(report["dataset"]),
         *((*_kv_cache(report), *_ranks(report["ranks"])) if is_engine else ()),

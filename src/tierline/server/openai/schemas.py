@@ -130,6 +130,7 @@ class Sampling(Request, kw_only=True):
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: _Positive | None = None
     response_format: ResponseFormat | None = None
+    priority: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None

@@ -42,7 +42,7 @@ class Grammar:
 
     @staticmethod
     def advance_all(steps: Mapping["Grammar", Sequence[Step]]) -> list[Pending]:
-        """Gives a mask for each step. It waits for a moment, in which ordinary grammars finish."""
+        """Gives masks for each step. It waits for a moment, in which ordinary grammars finish."""
         supervisor = next(iter(steps)).supervisor
         return supervisor.call_all({grammar.worker: each for grammar, each in steps.items()})
 
@@ -56,7 +56,8 @@ class Guide:
 
     grammar: Grammar
     choice: int
-    mask: bytes  # as a Draw takes it
+    masks: list[bytes]  # as a Draw takes them: for the next token, and for that after each draft
+    taken: int = 0  # how many of the output's tokens it has followed
 
 
 class Compiler:

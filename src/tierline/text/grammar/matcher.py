@@ -1,5 +1,6 @@
 """Compiles and follows a grammar with llguidance. This runs in a sandboxed worker."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -39,7 +40,8 @@ class Source(NamedTuple):
 
 class Step(NamedTuple):
     choice: int
-    token: int
+    tokens: Sequence[int]
+    drafts: Sequence[int] = ()  # these are only tried
 
 
 def _explained(error: str) -> str:
@@ -101,7 +103,10 @@ class Matchers:
         self._by_choice: dict[int, LLMatcher] = {}
 
     def __call__(self, message: Source | Sequence[Step]) -> list[bytes] | InputError:
-        """The masks of the tokens that may come next: the first, or one after each step."""
+        """The masks of the tokens that may come next: the first, or those after each step.
+
+        A step's masks are joined: one after its tokens, and one after each draft that is allowed.
+        """
         try:
             if isinstance(message, Source):
                 return [self._compile(message)]
@@ -119,11 +124,20 @@ class Matchers:
         self._at_start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         return self._mask(self._at_start)
 
-    def _advance(self, choice: int, token: int) -> bytes:
+    def _advance(self, choice: int, tokens: Sequence[int], drafts: Sequence[int]) -> bytes:
         if choice not in self._by_choice:
             self._by_choice[choice] = self._at_start.deep_copy()
-        self._by_choice[choice].consume_token(token)
-        return self._mask(self._by_choice[choice])
+        matcher = self._by_choice[choice]
+        matcher.consume_tokens(list(tokens))
+        masks = [self._mask(matcher)]
+        trial = matcher.deep_copy() if drafts else matcher
+        with contextlib.suppress(InputError):  # a fault counts only if the output gets there
+            for token in drafts:
+                if not masks[-1][token // 8] >> token % 8 & 1:
+                    break
+                trial.consume_token(token)
+                masks.append(self._mask(trial))
+        return b"".join(masks)
 
     def _mask(self, matcher: LLMatcher) -> bytes:
         mask = matcher.compute_bitmask()[: self._mask_bytes]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from tierline.bench.reports.metrics import ratio
+from tierline.bench.targets.engine.decoding_report import step_decoding_stats
 from tierline.bench.targets.engine.tier_report import tier_figures
 from tierline.runtime import Runtime, Stats, StepRecord
 
@@ -48,6 +49,7 @@ class IterationLog:
         started = counters.started - (before.counters.started if before else 0)
         preempted = counters.preemptions - (before.counters.preemptions if before else 0)
         reused = counters.hit_tokens // primary.block_tokens
+        decoded = step.decode_requests + step.accepted_tokens
         ended = datetime.fromtimestamp((self._epoch_ns + step.ended_ns) / 1e9).astimezone()
         return {
             "schema_version": SCHEMA_VERSION,
@@ -88,10 +90,10 @@ class IterationLog:
                 "numPausedRequests": preempted,
                 "numCtxTokens": step.prefill_tokens,
                 "microBatchId": 0,
-                "avgNumDecodedTokensPerIter": 1 if step.decode_requests else 0,
+                "avgNumDecodedTokensPerIter": ratio(decoded, step.decode_requests) or 0,
             },
             "staticBatchingStats": None,
-            "specDecodingStats": None,
+            "specDecodingStats": settings.speculative_config and step_decoding_stats(step),
         }
 
 

@@ -125,5 +125,6 @@ class EngineLoad:
             end=request.chunks[-1],
             lag=request.sent - start,
             gaps=gaps_between(chunks),
+            steps=request.generation.steps,
             prompt_end=request.tokens[-_PROMPT_END:],
         )

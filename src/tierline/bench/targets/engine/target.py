@@ -7,6 +7,7 @@ from typing import Any
 
 from tierline.bench.load import Load, Results
 from tierline.bench.reports.metrics import Measurement
+from tierline.bench.targets.engine.decoding_report import decoding_sections
 from tierline.bench.targets.engine.load import EngineLoad
 from tierline.bench.targets.engine.profile import profile_report
 from tierline.bench.targets.engine.report import engine_sections
@@ -73,5 +74,6 @@ class EngineTarget:
         return {
             **engine_sections(self.runtime, self._command),
             "kv_cache": kv_cache_report(self.runtime, started, self._scratch_tier),
+            **decoding_sections(self.runtime, done),
             **({"profile": self._profile} if self._profile else {}),
         }
