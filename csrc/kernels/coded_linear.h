@@ -9,11 +9,9 @@
 namespace tierline {
 namespace {
 
-// The inputs that are widened at once. A few rows keep them in the first-level cache, and many rows
-// pass over their totals less often.
-constexpr int kShortChunk = 256, kLongChunk = 1024, kMostChunkGroups = kLongChunk / kLanes;
-constexpr int kChunkLines =
-    kLongChunk / 4 + 1;  // one more, so that panels take different cache sets
+// The inputs that are widened at once.
+constexpr int kChunk = 1024, kMostChunkGroups = kChunk / kLanes;
+constexpr int kChunkLines = kChunk / 4 + 1;  // one more, so that panels take different cache sets
 static_assert(kChunkLines + 2 * kMostChunkGroups <= kWidenedInputs);
 
 struct CodedTile {
@@ -81,7 +79,6 @@ void coded_linear_of(const LinearCall& call) {
   const Coding& coding = *call.weight.coding;
   const int inputs = round_up(call.weight.inputs, kCodedUnit), panels = call.panel_count;
   const int tiles = ceil_div(call.row_count, kDotRows);
-  const int length = call.row_count > 4 * kDotRows ? kLongChunk : kShortChunk;
   const int stored_bytes = coding.bits == 8 ? kLanes : kLanes / 2;  // for an input, less high bits
   const size_t panel_size = coding.panel_bytes;
   const ptrdiff_t distance = panels * panel_size;  // the same thread usually takes the next group
@@ -91,28 +88,33 @@ void coded_linear_of(const LinearCall& call) {
   float* const biases = scales + kMostChunkGroups * kSumStride;
   float* const totals = call.scratch + kWidenedInputs * kSumStride;
 
+  const size_t early_step = tiles <= 2 ? kLineBytes : 0;  // more rows hide the fetching anyway
+
   CodedTile tile;
-  tile.codes_apart = is_tile_form(coding) ? panel_size : (length + 4) * kLanes;
+  tile.codes_apart = is_tile_form(coding) ? panel_size : kChunkLines * kLineBytes;
   tile.scales = scales;
   tile.biases =
       coding.planes[kOffsets].group || coding.planes[kZeroPoints].group ? biases : nullptr;
   tile.group_size = coding.group;
   tile.facts = coded_floats(inputs);
   tile.facts_apart = fact_floats(inputs, coding.group);
-  tile.ahead_step = ceil_div(stored_bytes * (kForm == Dtype::kInt4 ? 8 : 4), tiles);
   tile.panel_size = panel_size;
   for (int begin = 0, end; begin < inputs; begin = end) {
-    end = smaller(inputs, begin + length);
+    end = smaller(inputs, begin + kChunk);
+    const std::byte* const stored = group + begin * stored_bytes;
+    const uintptr_t next = address_of(stored) + distance;
     for (int p = 0; p < panels; ++p) {
-      const Planes panel{coding, group + p * panel_size, distance};
+      const Planes panel{coding, group + p * panel_size, distance, next + p * panel_size,
+                         early_step};
       if (!is_tile_form(coding)) widen_codes(panel, begin, end, widened + p * tile.codes_apart);
       widen_scales(panel, begin, end, scales + p * kLanes, biases + p * kLanes);
+      tile.ahead = panel.ahead - p * panel_size;
     }
-    const std::byte* const stored = group + begin * stored_bytes;
     tile.codes = is_tile_form(coding) ? stored : widened;
     tile.first_group = begin / coding.group;
     tile.group_count = (end - begin) / coding.group;
-    tile.ahead = address_of(stored) + distance;
+    const int unfetched = (end - begin) * stored_bytes - static_cast<int>(tile.ahead - next);
+    tile.ahead_step = ceil_div(unfetched, tiles * (end - begin) / (kForm == Dtype::kInt4 ? 8 : 4));
     for_each_tile<kDotRows>(call.row_count, [&](int first, int count) {
       find_rows(call, first, count, tile.rows);
       tile.totals = totals + first * kSumStride;
@@ -124,7 +126,7 @@ void coded_linear_of(const LinearCall& call) {
                                                    dot_codes<kForm, kRows, kPanels>(tile, panel);
                                                  });
       if (end == inputs) finish_rows(call, first, count, tile.totals);
-      tile.ahead += (end - begin) * stored_bytes / tiles;
+      tile.ahead += unfetched / tiles;
     });
   }
 }

@@ -29,6 +29,9 @@ struct Planes {
   const Coding& coding;
   const std::byte* panel;
   ptrdiff_t distance;
+  // Each group also fetches a line of the codes to come, so that the memory does not stand idle.
+  mutable uintptr_t ahead = 0;
+  size_t ahead_step = 0;
 
   bool has(PlaneRole role) const { return coding.planes[role].group != 0; }
 
@@ -48,15 +51,20 @@ struct Planes {
     const int step = coding.group, first = begin / plane.group;
     with_plane_dtype(plane.dtype, [&]<Dtype kDtype>() {
       const std::byte* from = row(plane, first);
+      uintptr_t line = ahead;
+      const size_t line_step = ahead_step;
       int next = (first + 1) * plane.group;
       for (int input = begin, index = 0; input < end;) {
         const Vec factor = factor_group ? at(factors, input) : splat(1);
         const int stop = factor_group ? smaller(end, round_up(input + 1, factor_group)) : end;
         for (; input < stop; input += step, ++index) {
           if (input == next) next += plane.group, from += kLanes * element_bytes(kDtype);
+          prefetch(line);
+          line += line_step;
           visit(index, read<kDtype>(from) * factor);
         }
       }
+      ahead = line;
     });
   }
 

@@ -131,7 +131,7 @@ class KvCacheConfig(ForeignKvCacheFields):
 class SchedulerConfig(ForeignSchedulerFields):
     capacity_scheduler_policy: Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"] = setting(
         "MAX_UTILIZATION",
-        "MAX_UTILIZATION starts a request when its prompt fits, and preempts the newest request"
+        "MAX_UTILIZATION starts a request when its prompt fits, and preempts a request"
         " when blocks run out. GUARANTEED_NO_EVICT starts it only when its whole output fits too.",
     )
     enable_prefix_aware_scheduling: bool = setting(
