@@ -3,6 +3,7 @@ project(tierline LANGUAGES CXX)
 
 option(TIERLINE_WERROR "Treat compiler warnings as errors" OFF)
 set(TIERLINE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+option(TIERLINE_SCALAR_ONLY "Leave out the vector kernels, which take longest to build" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -62,7 +63,9 @@ endfunction()
 
 # The reference needs no speed, and unrolling it would double the build time.
 add_kernel_target(scalar $<$<CONFIG:Release>:-O1>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(TIERLINE_SCALAR_ONLY)
+  target_compile_definitions(executor PRIVATE TIERLINE_SCALAR_ONLY)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw)
   add_kernel_target(avx2 ${avx2})
@@ -84,4 +87,10 @@ else()
   file(GLOB test_sources CONFIGURE_DEPENDS csrc/tests/*.cpp)
   add_executable(native_tests ${test_sources})
   target_link_libraries(native_tests PRIVATE operations)
+  # The extension is built without these, so a missing include still shows.
+  foreach(target executor operations native_tests)
+    target_precompile_headers(${target} PRIVATE
+      <algorithm> <atomic> <chrono> <cmath> <functional> <map> <memory> <mutex> <random> <span>
+      <string> <thread> <variant> <vector>)
+  endforeach()
 endif()

@@ -18,7 +18,9 @@ extern const IntegerKernels scalar_integer_kernels, avx2_integer_kernels, avx512
 
 namespace {
 
-#if defined(__x86_64__)
+#if defined(TIERLINE_SCALAR_ONLY)
+void add_vector_targets(std::vector<Kernels>&) {}
+#elif defined(__x86_64__)
 void add_vector_targets(std::vector<Kernels>& targets) {
   unsigned a = 0, b = 0, features = 0, d = 0;
   __get_cpuid(1, &a, &b, &features, &d);

@@ -23,6 +23,7 @@ def pytest_configure(config):
     """Outside `make test-gpu`, tests see no GPU, and Triton's kernels run in its interpreter."""
     if config.option.markexpr != "gpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+        os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin on busy cores
     elif pytorch_sees_a_gpu():
         os.environ.pop("TRITON_INTERPRET", None)
     else:

@@ -53,7 +53,10 @@ def test_under_address_and_undefined_behaviour_sanitizers(sanitized):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses setarch")
 def test_under_the_thread_sanitizer():
-    binary = build("thread", "-DTIERLINE_SANITIZE=thread", "-DCMAKE_CXX_FLAGS=-Og")
+    # Threads divide the work in the same way for every target.
+    binary = build(
+        "thread", "-DTIERLINE_SANITIZE=thread", "-DTIERLINE_SCALAR_ONLY=ON", "-DCMAKE_CXX_FLAGS=-Og"
+    )
     # Older sanitizer runtimes cannot cope with today's address randomisation.
     assert "ok threads_change_no_bit" in run("setarch", platform.machine(), "-R", binary, "threads")
 

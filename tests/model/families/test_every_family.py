@@ -23,8 +23,16 @@ TYPES = {
     "half": {"compute_precision": "half"},
     "int4": {"quantization": "int4", "kv_cache_dtype": "float16"},
 }
-# Triton's interpreter is slow on recurrent layers, and other families have these ones' kernels.
-SLOW_REPEATS = {"granitemoehybrid", "lfm2_moe", *(name for name in FAMILIES if "qwen3_5" in name)}
+# Triton's interpreter is slow, and these have the kernels of all other families.
+ONE_OF_EACH_KIND = {
+    "deepseek_v3",
+    "gemma4_text",
+    "gpt_oss",
+    "lfm2",
+    "nemotron_h",
+    "phi3",
+    "qwen3_next",
+}
 
 
 def test_the_table_has_every_family():
@@ -77,7 +85,10 @@ def test_chunks_batches_and_tiers_change_no_native_bit(make_llm, saved, tmp_path
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.large] * (name in SLOW_REPEATS)) for name in FAMILIES],
+    [
+        pytest.param(name, marks=[pytest.mark.large] * (name not in ONE_OF_EACH_KIND))
+        for name in FAMILIES
+    ],
 )
 def test_pytorch_with_chunks_batches_and_tiers(make_torch_llm, make_llm, saved, tmp_path, family):
     trial = Trial(make_llm, saved(family), tmp_path, load_format="auto")

@@ -20,6 +20,10 @@ KINDS = {
 }
 
 
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
 def sizes(layout):
     return {f"{NAMES[word[:2]]}_parallel_size": int(word[2:]) for word in layout.split()}
 
@@ -27,9 +31,10 @@ def sizes(layout):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        *(("dense", own) for own in ["tp2", "tp5", "pp2", "pp3", "cp2", "cp3", "tp2 cp2 pp2"]),
-        *(("experts", own) for own in ["tp2", "pp2", "cp2", "tp2 ep2", "tp4 ep2", "cp3 ep3"]),
-        *(("experts", own) for own in ["tp3 cp2 ep2", "tp2 cp2 pp2 ep4"]),
+        *(("dense", own) for own in ["tp2", "tp5", "pp3", "cp3"]),
+        *(("experts", own) for own in ["pp2", "cp2", "tp2 ep2", "tp2 cp2 pp2 ep4"]),
+        *(large("dense", own) for own in ["pp2", "cp2", "tp2 cp2 pp2"]),
+        *(large("experts", own) for own in ["tp2", "tp4 ep2", "cp3 ep3", "tp3 cp2 ep2"]),
     ],
 )
 def test_a_layout_changes_no_bit(make_llm, tmp_path, kind, layout):
