@@ -116,6 +116,9 @@ class Model(ModelInfo):
             except InputError as error:
                 raise InputError(f"{settings.model}: generation_config.json: {error}") from None
 
+    def _read_config(self) -> tuple[dict[str, Any], str]:
+        return self.repository.read_config()
+
     def _read_sizes(self, config: dict[str, Any], source: str) -> tuple[int, int]:
         self.spec = spec_from_config(config, source)
         self.is_quantized = stated_quantization(config) is not None

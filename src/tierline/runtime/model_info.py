@@ -46,7 +46,7 @@ class ModelInfo:
         self.repository = open_model_files(settings.model, settings.revision, settings.download_dir)
         if self.repository.is_local and settings.revision:
             logger.warning("revision is not applied: %s is on this machine", settings.model)
-        self._stored_config, path = self.repository.read_config()
+        self._stored_config, path = self._read_config()
         self._config = config = overridden(self._stored_config, settings.model_kwargs or {})
         source = f"{path} with model_kwargs" if settings.model_kwargs else path
         size, self.context = self._read_sizes(config, source)
@@ -59,6 +59,9 @@ class ModelInfo:
         if self.tokenizer and self.tokenizer.eos_token_id is not None:
             ends.append(self.tokenizer.eos_token_id)
         self.end_tokens = frozenset(token for token in ends if 0 <= token < self.vocab_size)
+
+    def _read_config(self) -> tuple[dict[str, Any], str]:
+        return self.repository.read_outline()
 
     def _read_sizes(self, config: dict[str, Any], source: str) -> tuple[int | None, int | None]:
         """Of the vocabulary and of the context."""

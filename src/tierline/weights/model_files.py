@@ -34,6 +34,9 @@ class ModelFiles(Protocol):
     def read_config(self) -> tuple[dict[str, Any], str]:
         """With what messages should call it."""
 
+    def read_outline(self) -> tuple[dict[str, Any], str]:
+        """As read_config, but it need have only the sizes and tokens that a client uses."""
+
     def has_tokenizer(self) -> bool: ...
 
     def read_tokenizer(self) -> tuple[str, str]:
@@ -44,10 +47,10 @@ def open_model_files(
     name: str,
     revision: str | None = None,
     cache: str | None = None,
-    expected: Sequence[str] = ("config.json", "tokenizer.json"),
+    expected: Sequence[str] = ("config.json",),
 ) -> ModelFiles:
     """A folder or a repository without any of the `expected` files is searched for GGUF files."""
-    place, filename, label = _split(name)
+    place, filename, label = _split(name, revision)
     repository = Repository(place, revision, cache)
     if filename is None:
         if label is None and _has_any(repository, expected):
@@ -68,19 +71,18 @@ def open_checkpoint(files: ModelFiles, config: Mapping[str, Any], spec: ModelSpe
 
 def local_model_files(name: str) -> tuple[Path | None, list[Path]]:
     """Any config.json, and the files that may hold weights. It never asks the hub."""
-    place, filename, _ = _split(name)
+    place, filename, label = _split(name)
     if (folder := Repository(place).folder) is None:
         return None, []
+    config = folder / "config.json"
     if filename:
         return None, [path for part in parts_of(filename) if (path := folder / part).exists()]
-    config, weights = (
-        folder / "config.json",
-        [*folder.glob("*.safetensors"), *folder.glob("*.gguf")],
-    )
-    return config if config.exists() else None, weights
+    if config.exists() and label is None:
+        return config, list(folder.glob("*.safetensors"))
+    return None, [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")]
 
 
-def _split(name: str) -> tuple[str, str | None, str | None]:
+def _split(name: str, revision: str | None = None) -> tuple[str, str | None, str | None]:
     """Into a folder or a repository, and either a file in that or the label of one."""
     # Unlike pathlib, these raise nothing for a name that cannot be a path.
     path = os.path.expanduser(name)  # noqa: PTH111
@@ -97,7 +99,8 @@ def _split(name: str) -> tuple[str, str | None, str | None]:
         return str(Path(path).parent), Path(path).name, None
     if is_gguf:
         words = name.split("/", 2)
-        if len(words) < 3 or name[0] in "/.~" or os.path.isdir(words[0]):  # noqa: PTH112
+        is_path = name[0] in "/.~" or (not revision and os.path.isdir(words[0]))  # noqa: PTH112
+        if len(words) < 3 or is_path:
             raise InputError(f"there is no file {shown(name, 300)}; check the model's path")
         return "/".join(words[:2]), words[2], None
     place, colon, label = name.rpartition(":")

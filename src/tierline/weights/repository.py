@@ -57,6 +57,9 @@ class Repository:
         path = self.find(filename)
         return read_json_object(path) if path else {}
 
+    def read_outline(self) -> tuple[dict[str, Any], str]:
+        return self.read_config()
+
     def read_config(self) -> tuple[dict[str, Any], str]:
         path = self.require("config.json")
         return read_json_object(path), str(path)

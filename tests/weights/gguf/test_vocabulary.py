@@ -71,3 +71,29 @@ def test_tokens_that_end_a_turn_end_an_output(tmp_path, added, ends):
     keys["tokenizer.ggml.eos_token_id"] = 5
     model = write(tmp_path / "a.gguf", keys, tensors)
     assert ModelInfo(Settings(model=model)).end_tokens == {5, *ends}
+
+
+def spelt(tmp_path, text, tokens, types, **keys):
+    keys = {"model": "llama", "tokens": tokens, "token_type": types, "add_bos_token": False} | keys
+    keys = {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
+    path = write(tmp_path / "a.gguf", keys | {"general.architecture": "llama"}, {})
+    return [tokens[token] for token in Tokenizer(open_model_files(str(path))).encode(text)]
+
+
+def test_a_run_of_spaces_takes_the_longest_token_first(tmp_path):
+    tokens = ["\u2581", "  ", "   ", "    ", "     "]
+    assert spelt(tmp_path, " " * 6, tokens, [1, 4, 4, 4, 4], add_space_prefix=False) == [
+        " " * 5,
+        "\u2581",
+    ]
+
+
+def test_mistral_adds_no_space_after_a_special_token(tmp_path):
+    tokens = ["\u2581", "a", "\u2581a", "[INST]"]
+    assert spelt(tmp_path, "a[INST] a", tokens, [1, 1, 1, 3]) == ["\u2581a", "[INST]", "\u2581a"]
+
+
+def test_an_end_token_that_was_left_ordinary(tmp_path):
+    tokens = ["a", "<|im_end|>"]
+    assert spelt(tmp_path, "a<|im_end|>", tokens, [1, 1], add_space_prefix=False) == tokens
+    assert ModelInfo(Settings(model=tmp_path / "a.gguf")).end_tokens == {1}

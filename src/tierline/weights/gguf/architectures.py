@@ -137,7 +137,11 @@ def _gpt_oss(model: Description) -> Config:
 
 
 def _grouped_experts(model: Description) -> Config:
-    if model.keys.find("expert_gating_func", int) not in (None, _SIGMOID):
+    # Without the key, only the sigmoid's bias tells DeepSeek-V3 from V2.
+    usual = (
+        _SIGMOID if model.has("exp_probs_b.bias") or not model.has("ffn_gate_inp.weight") else None
+    )
+    if (model.keys.find("expert_gating_func", int) or usual) != _SIGMOID:
         raise model.keys.error("expert_gating_func", "is not the sigmoid, which this family needs")
     experts = model.experts()
     return experts | {

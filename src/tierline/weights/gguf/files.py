@@ -41,25 +41,29 @@ class GgufFiles:
 
     def read_json(self, filename: str) -> dict[str, Any]:
         if filename == "config.json":
-            return self.read_config()[0]
+            return self.read_outline()[0]
         if filename == "generation_config.json":
             return stated(self._vocabulary.generation_config())
         return self._vocabulary.tokenizer_config() if filename == "tokenizer_config.json" else {}
 
+    def read_outline(self) -> tuple[dict[str, Any], str]:
+        keys = self._keys.under(self._architecture)
+        outline = {
+            "model_type": f"{self._architecture} of GGUF",
+            "vocab_size": len(self._vocabulary) or keys.find("vocab_size", int),
+            "max_position_embeddings": keys.find("context_length", int),
+            "eos_token_id": self._vocabulary.generation_config()["eos_token_id"],
+        }
+        return outline, str(self._first.path)
+
     def read_config(self) -> tuple[dict[str, Any], str]:
-        """An architecture that Tierline does not run still has sizes, for a benchmark's client."""
-        if self._architecture in ARCHITECTURES:
-            config = config_of(self._architecture, self._description)
-            if not all(isinstance(tensor.dtype, str) for tensor in self._tensors.values()):
-                config["quantization_config"] = {"quant_method": "gguf"}
-        else:
-            context = self._keys.under(self._architecture).find("context_length", int)
-            config = {
-                "model_type": f"{self._architecture} of GGUF",
-                "max_position_embeddings": context,
-            }
-        ends = self._vocabulary.generation_config()["eos_token_id"]
-        return config | {"eos_token_id": ends}, str(self._first.path)
+        outline, source = self.read_outline()
+        if self._architecture not in ARCHITECTURES:
+            return outline, source
+        config = config_of(self._architecture, self._description)
+        if not all(isinstance(tensor.dtype, str) for tensor in self._tensors.values()):
+            config["quantization_config"] = {"quant_method": "gguf"}
+        return config | {"eos_token_id": outline["eos_token_id"]}, source
 
     def has_tokenizer(self) -> bool:
         return len(self._vocabulary) > 0

@@ -9,7 +9,7 @@ from tierline.errors import InputError, shown
 DEFAULT_LABEL = "Q4_K_M"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 # Towers for images, draft layers and calibration data lie beside the models.
-_NO_MODEL = re.compile(r"mmproj|^mtp-|imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mmproj|^mtp-|^(?!.*q\d_).*imatrix", re.IGNORECASE)
 
 
 def parts_of(filename: str) -> list[str]:

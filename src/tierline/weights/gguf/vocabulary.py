@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from tierline.errors import InputError, shown
@@ -12,6 +13,7 @@ Json = dict[str, Any]
 
 _SPACE = "\u2581"
 _LONGEST_MERGED = 256  # characters
+_MOST_CHARACTERS = 1 << 22  # Gemma's 262,144 tokens have under half as many
 _CURE = "name the original model in the tokenizer setting"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A checkpoint may have several end tokens, and the converter keeps only some. These end a turn.
@@ -89,7 +91,18 @@ class Vocabulary:
 
     @cached_property
     def _types(self) -> list[int]:
-        return self._keys.listed("token_type", int, len(self)) or [_Type.NORMAL] * len(self)
+        """Some converters left marks as ordinary tokens."""
+        types = list(self._keys.listed("token_type", int, len(self)) or [_Type.NORMAL] * len(self))
+        marks = {self._number(role) for role in ("bos", "eos", "eot", "eom")}
+        marks.update(number for number, token in enumerate(self._tokens) if token in _ENDS)
+        for number in marks:
+            if (
+                number is not None
+                and types[number] == _Type.NORMAL
+                and self._tokens[number][:1] == "<"
+            ):
+                types[number] = _Type.CONTROL
+        return types
 
     @cached_property
     def _added(self) -> dict[int, bool]:
@@ -156,11 +169,21 @@ class Vocabulary:
         normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+        spacing = None
         if self._keys.find("add_space_prefix", bool) is not False:
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            if "[INST]" in vocab:  # Mistral's later tokenizers add no space after a special token
+                spacing = {
+                    "type": "Metaspace",
+                    "replacement": _SPACE,
+                    "prepend_scheme": "first",
+                    "split": False,
+                }
+            else:
+                normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         parts = {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": spacing,
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
         unknown = None if (number := self._number("unknown")) is None else self._tokens[number]
@@ -169,6 +192,8 @@ class Vocabulary:
 
     def _implied_merges(self, vocab: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins any two neighbours that make a token, best score first."""
+        if sum(map(len, vocab)) > _MOST_CHARACTERS:
+            raise self._keys.error("tokens", f"has over {_MOST_CHARACTERS:,} characters")
         scores, types = (
             self._keys.listed("scores", float, len(self)) or [0.0] * len(self),
             self._types,
@@ -179,9 +204,15 @@ class Vocabulary:
             if len(token) <= _LONGEST_MERGED
             and (types[number] == _Type.NORMAL or not token.strip(_SPACE))
         ]
-        # Gemma's runs of spaces are user-defined, and those come before all others.
-        merged.sort(key=lambda t: (types[vocab[t]] == _Type.NORMAL, -scores[vocab[t]]))
-        cuts = ((token[:at], token[at:]) for token in merged for at in range(1, len(token)))
+        # Gemma's runs of spaces are user-defined, and those come before all others, longest first.
+        runs = sorted((t for t in merged if types[vocab[t]] != _Type.NORMAL), key=len, reverse=True)
+        merged = sorted(
+            (t for t in merged if types[vocab[t]] == _Type.NORMAL), key=lambda t: -scores[vocab[t]]
+        )
+        cuts = chain(
+            ((run[:-at], run[-at:]) for run in runs for at in range(1, len(run))),
+            ((token[:at], token[at:]) for token in merged for at in range(1, len(token))),
+        )
         return [cut for cut in cuts if cut[0] in vocab and cut[1] in vocab]
 
     def _added_token(self, number: int, vocab: dict[str, int], kind: str) -> Json:
