@@ -258,7 +258,9 @@ class LLM:
         generations, refusals = [], {}
         each_salt = _for_each(salts, len(prompts), "values of cache_salt")
         each_retention = _for_each(retentions, len(prompts), "retention configs")
-        each_priority = _for_each(priorities or 0, len(prompts), "priorities")
+        each_priority = _for_each(
+            0 if priorities is None else priorities, len(prompts), "priorities"
+        )
         for index, given in enumerate(_params_for_each(params, len(prompts))):
             try:
                 prompt, salt = _take_salt(prompts[index], each_salt[index])

@@ -22,7 +22,9 @@ def simulate(bound, streams=1):
     pacer, times = Pacer(parse_step_time(bound), 2000), []
 
     def step():
-        plan = scheduler.schedule(pacer.budget(scheduler.running.values()))
+        plan = scheduler.schedule(
+            pacer.budget(sum(map(scheduler.is_generating, scheduler.running.values())))
+        )
         pacer.observe(plan, any(len(s.tokens) > 1 for s in plan.spans), int(step_ms(plan) * 1e6))
         commit(scheduler, plan)
         return step_ms(plan)
@@ -53,11 +55,17 @@ def test_a_prompt_goes_on_under_a_bound_that_cannot_be_kept():
     assert len(simulate("1ms")[1]) < 1100
 
 
-def test_with_nothing_generating_there_is_no_budget():
+@pytest.mark.parametrize(("idle_tokens", "expected"), [(None, 100), (30, 30)])
+def test_steps_with_nothing_generating(idle_tokens, expected):
     scheduler = scheduler_with(99)
     add(scheduler, 0, [1] * 200)
-    commit(scheduler, scheduler.schedule())
-    assert Pacer(parse_step_time("6x"), 2000).budget(scheduler.running.values()) is None
+    [span] = scheduler.schedule(Pacer(parse_step_time("6x"), 2000, idle_tokens).budget(0)).spans
+    assert len(span.tokens) == expected
+
+
+def test_a_batch_that_could_not_be_measured_is_tried_again():
+    pacer = Pacer(parse_step_time("6x"), 2000)
+    assert [step for step in range(20) if not pacer.budget(1).work] == [0, 8, 16]
 
 
 def test_a_bound_changes_no_output(make_llm):

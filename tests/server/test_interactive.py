@@ -11,7 +11,7 @@ LOOKUP = '{"method": "ngram", "num_speculative_tokens": 3}'
 def test_drafts_priorities_and_bounded_steps(server, own_server):
     flags = (
         "--scheduling-policy=priority",
-        "--long-prefill-token-threshold=1500",
+        "--long-prefill-token-threshold=300",
         "--print-iter-log",
     )
     fast = own_server("--speculative-config", LOOKUP, *flags)
@@ -31,7 +31,7 @@ def test_drafts_priorities_and_bounded_steps(server, own_server):
     )
 
     assert fast.ask("/v1/completions", {"prompt": [1] * 2000, "priority": -3}).status == 200
-    assert " 1500 prompt tokens" in fast.job.output
+    assert " 300 prompt tokens" in fast.job.output
     with pytest.raises(openai.BadRequestError, match="needs scheduling_policy"):
         server.client.completions.create(model="tiny", prompt="a", extra_body={"priority": 1})
 

@@ -78,6 +78,7 @@ def idle_for_cache(settings: Settings) -> Reasons:
     if not cache.enable_block_reuse:
         no_reuse = "kv_cache_config.enable_block_reuse is off"
         yield from _each(no_reuse, DISK_PATH, OFFLOAD_PRIORITY, _STATE_INTERVAL)
+        yield "speculative_config.is_public_pool", no_reuse
         preempts = settings.scheduler_config.capacity_scheduler_policy == "MAX_UTILIZATION"
         if cache.host_cache_size and not preempts:  # or it would hold preempted requests' blocks
             yield HOST_BYTES, f"{no_reuse}, and GUARANTEED_NO_EVICT preempts no request"

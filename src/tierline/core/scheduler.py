@@ -8,6 +8,7 @@ from tierline.core.cache import Cache
 from tierline.core.counters import Counters
 from tierline.core.groups import CacheGroup, FullAttention, Recurrent
 from tierline.core.manager import CacheManager
+from tierline.core.overtaking import overtakers
 from tierline.core.plan import Plan, Span
 from tierline.core.prefix import Hit
 from tierline.core.queue import WaitingQueue
@@ -50,6 +51,11 @@ class Scheduler:
     def counters(self) -> Counters:
         return self.cache.counters
 
+    def is_generating(self, request: Request) -> bool:
+        """After a rejected draft, a recurrent state has a few tokens to catch up on."""
+        behind = len(request.tokens) - request.computed
+        return request.has_output and behind <= self.cache.tiers.block_tokens
+
     def add(self, request: Request) -> None:
         if not 0 < request.prompt_length < request.max_length:
             raise ValueError("a request needs a prompt and room for one more token")
@@ -74,11 +80,9 @@ class Scheduler:
         ready, may_start = self._ready()
         prompts = []
         for request in ready:
-            outstanding = _outstanding(request)
-            # After a rejected draft, a recurrent state has a few tokens to catch up on.
-            if not request.has_output or outstanding > self.cache.tiers.block_tokens:
+            if not self.is_generating(request):
                 prompts.append(request)
-            elif count := step.fitting(outstanding):
+            elif count := step.fitting(_outstanding(request)):
                 step.add(self._next_span(request, count), is_prompt=False)
         generating = len(step.spans)
         if prompts and step.takes_prompts:
@@ -180,35 +184,28 @@ class Scheduler:
         return min(self.policy.max_batch_size - len(self.running), len(self.waiting))
 
     def _let_overtake(self, step: Step, prompts: list[Request], may_start: bool) -> list[Request]:
-        """Gives up to half of the step to prompts more urgent than the first, or far shorter."""
+        """Gives others than the first prompt up to half of the step. Returns those of them."""
         head, *others = prompts
         needed = _outstanding(head)
         if step.chunk(head.scheduled, needed) == needed:
             return []
         queue = self.waiting.first(min(self._places(), _MOST_LOOKED_AT)) if may_start else []
-        if queue and queue[0].priority == head.priority and queue[0].id < head.id:
-            queue = []  # it has been overtaken already, and must not be for ever
-
-        def left(request: Request) -> int:
-            if request.status is Status.WAITING:
-                return len(request.tokens) - self._manager.find_in_memory(request).tokens
-            return _outstanding(request)
-
-        passing = {
-            request: (request.priority, left(request))
-            for request in others + queue
-            if request.priority < head.priority + self.policy.short_first
-        }
-        passing = {r: rank for r, rank in passing.items() if rank <= (head.priority, needed // 2)}
+        passing = overtakers(head, others, queue, self._tokens_left, self.policy.short_first)
         admissions = None
         with step.half_kept():
-            for request in sorted(passing, key=passing.__getitem__):
-                if request.status is Status.WAITING:
-                    self._admit(request, step, admissions := admissions or self._admissions())
-                else:
+            for request in passing:
+                if request.status is not Status.WAITING:
                     self._read_prompt(request, step)
+                elif may_start:
+                    admissions = admissions or self._admissions()
+                    may_start = self._admit(request, step, admissions)
         served = {span.request_id for span in step.spans}
         return [request for request in others if request.id in served]
+
+    def _tokens_left(self, request: Request) -> int:
+        if request.status is Status.WAITING:
+            return len(request.tokens) - self._manager.find_in_memory(request).tokens
+        return _outstanding(request)
 
     def _read_prompt(self, request: Request, step: Step) -> bool:
         if count := step.chunk(request.scheduled, _outstanding(request)):

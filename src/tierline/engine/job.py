@@ -33,7 +33,6 @@ class Job:
     # Called on the engine's thread. Returning True ends the job, with no further update.
     listener: Callable[[Update], bool]
     guide: Guide | None = None
-    scope: bytes | None = None  # requests with the same one may draft from each other's text
     queued_ns: int = field(default_factory=time.perf_counter_ns)
     started_ns: int | None = None  # when its first step began
     _biases: NDArray[np.void] | None = None

@@ -101,7 +101,8 @@ class Engine:
         for request, error in self.guidance.take_done(self.wake):
             if error:
                 self.abort(request.id, error)
-        budget = self.pacer.budget(self.scheduler.running.values()) if self.pacer else None
+        generating = map(self.scheduler.is_generating, self.scheduler.running.values())
+        budget = self.pacer.budget(sum(generating)) if self.pacer else None
         plan = self.scheduler.schedule(budget)
         self._transfer()
         if plan.spans:
@@ -144,14 +145,14 @@ class Engine:
         self.scheduler.commit(plan, sampled, accepted)
         self._transfer()  # before a caller hears of its result, and may shut down
         has_prompts, elapsed = len(decodes) < len(plan.spans), time.perf_counter_ns() - started
-        if self.pacer:
-            self.pacer.observe(plan, has_prompts, elapsed)
         if self.speculator:
             self.speculator.observe(plan, new_tokens, None if has_prompts else elapsed)
         for span, span_outcomes in zip(plan.spans, outcomes, strict=True):
             if span_outcomes and (job := self.jobs.get(span.request_id)):
                 self._report(job, span, span_outcomes)
         drafting_ns = self._prepare_next([self.jobs[i] for i in sampled if i in self.jobs])
+        if self.pacer:
+            self.pacer.observe(plan, has_prompts, elapsed + drafting_ns)
 
         if self.observers:
             rows = sum(len(span.tokens) for span in plan.spans)

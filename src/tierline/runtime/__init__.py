@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tierline.runtime.footprint import CacheFootprint as CacheFootprint
     from tierline.runtime.generation import Cursor as Cursor
     from tierline.runtime.generation import Generation as Generation
-    from tierline.runtime.loading import Loaded as Loaded
+    from tierline.runtime.loaded import Loaded as Loaded
     from tierline.runtime.model import Model as Model
     from tierline.runtime.model_info import ModelInfo as ModelInfo
     from tierline.runtime.model_info import end_tokens_of as end_tokens_of
@@ -39,7 +39,7 @@ _MODULES = {
     "Generation": "runtime.generation",
     "Cursor": "runtime.generation",
     # What a Runtime reports.
-    "Loaded": "runtime.loading",
+    "Loaded": "runtime.loaded",
     "Stats": "runtime.stats",
     "StepRecord": "engine.loop",
     "Cost": "backends.interface",

@@ -29,7 +29,6 @@ class Generation:
         request: GenerationRequest,
         choices: Sequence[Request],
         seeds: Sequence[int],
-        scope: bytes | None,
         tokenizer: Tokenizer | None,
         stream_interval: int,
         abort: Callable[[Sequence[int]], None],
@@ -39,7 +38,7 @@ class Generation:
         params, make_check = request.params, request.make_stop_check
         self.request_id = choices[0].id
         self._request, self._choices, self._seeds = request, choices, seeds
-        self._scope, self._abort, self._refusal = scope, abort, refusal
+        self._abort, self._refusal = abort, refusal
         self._interval = stream_interval if request.streaming else None
         self._changed = threading.Condition()
         self._version = 0  # counts the outputs that readers were told of
@@ -124,9 +123,7 @@ class Generation:
         request, jobs = self._request, []
         for index, (choice, seed) in enumerate(zip(self._choices, self._seeds, strict=True)):
             guide = request.guides[index] if request.guides else None
-            job = Job(
-                choice, request.params, seed, partial(self._on_update, index), guide, self._scope
-            )
+            job = Job(choice, request.params, seed, partial(self._on_update, index), guide)
             if request.make_observer:
                 _attach(request.make_observer(), job)
             if self._refusal:

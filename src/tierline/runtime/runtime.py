@@ -76,19 +76,18 @@ class Runtime:
     def prepare(self, request: GenerationRequest) -> Generation:
         """Does the caller's share of the work. Nothing runs until `submit`."""
         settings, params = self.loaded.settings, request.params
-        scope = root_key(self._parts.identity, request.cache_salt) if request.use_cache else None
+        shares = request.use_cache and settings.kv_cache_config.enable_block_reuse
         choices = scheduler_requests(
             request,
             ids=self._request_ids,
             max_seq_len=self.loaded.max_seq_len,
             stop_tokens=self.model.stop_tokens(params),
-            root=scope if settings.kv_cache_config.enable_block_reuse else None,
+            root=root_key(self._parts.identity, request.cache_salt) if shares else None,
         )
         return Generation(
             request,
             choices,
             seeds=[self._seed_for(params.seed, choice.id, i) for i, choice in enumerate(choices)],
-            scope=scope,
             tokenizer=self.model.tokenizer,
             stream_interval=settings.stream_interval,
             abort=self._thread.abort,

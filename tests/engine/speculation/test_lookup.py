@@ -11,9 +11,9 @@ from tierline.probe import runtime_of
 
 
 def job_with(text, scope=b""):
-    request = Request(id(text), array("i", map(ord, text)), 999, frozenset({ord("$")}))
+    request = Request(id(text), array("i", map(ord, text)), 999, frozenset({ord("$")}), root=scope)
     request.prompt_length = 1
-    return Job(request, SamplingParams(), 0, None, scope=scope)
+    return Job(request, SamplingParams(), 0, None)
 
 
 def guess(text, drafter=None, scope=b"", row=0, **options):

@@ -94,6 +94,7 @@ def _score(
 ) -> Iterator[NDArray[np.float32]]:
     """Loads the model, describes it in `side`, and gives the logits of each second half."""
     size = len(windows[0])
+    config = config.with_values({"speculative_config": None}, "accuracy, which generates nothing")
     with Runtime(config, model, size) as runtime:
         loaded = runtime.loaded
         if size > loaded.max_seq_len:

@@ -12,8 +12,10 @@ from tierline.engine.speculation.drafter import Draft
 from tierline.engine.speculation.estimates import Prices
 
 _FIRST_READ_TOKENS = 128
+_LONGEST_GAP = 8  # more tokens than this are a prompt's, and not one step's
 _READING_STEPS = 2  # it spends at most this many of the target's steps on prompts at a time
 _CONFIDENCES = 8
+_FADING = 0.997
 
 
 class DraftModel:
@@ -31,9 +33,11 @@ class DraftModel:
         self._vocab_size, self._target_vocab_size = vocab_size, target_vocab_size
         self._pass_ns: dict[int, float] = {}  # by the batch size's bit length
         self._read_ns = self._read_tokens = 0.0  # fading sums, over passes that read prompts
+        self._trust = 1.0  # fades while nothing runs, so that one bad measurement cannot last
         self._usual_output = 256.0
 
     def fill(self, drafts: Sequence[Draft], prices: Prices) -> None:
+        self._trust *= _FADING
         if not drafts or (saving := self._saving(drafts, prices)) <= 0:
             return
         going = self._catch_up([d for d in drafts if self._repays(d, saving)], prices)
@@ -54,7 +58,7 @@ class DraftModel:
         return self._read_ns / (self._read_tokens or 1)
 
     def _pass_cost(self, requests: int) -> float:
-        return self._pass_ns.get(requests.bit_length(), requests * self._token_ns)
+        return self._trust * self._pass_ns.get(requests.bit_length(), requests * self._token_ns)
 
     def _saving(self, drafts: Sequence[Draft], prices: Prices) -> float:
         """The time that a token is expected to save, at the best length of draft."""
@@ -71,7 +75,10 @@ class DraftModel:
         known, output = len(request.tokens), len(request.tokens) - request.prompt_length
         draft.most = min(draft.most, self._context - known)
         to_come = min(request.max_length - known, max(self._usual_output - output, output))
-        return draft.most > 0 and self._mirrors.unread(request) * self._token_ns <= saving * to_come
+        return (
+            draft.most > 0
+            and self._mirrors.unread(request) * self._token_ns * self._trust <= saving * to_come
+        )
 
     def _catch_up(self, drafts: list[Draft], prices: Prices) -> list[Draft]:
         """Reads known tokens. A request that is read to its end gets its first guess."""
@@ -110,7 +117,9 @@ class DraftModel:
             if span.samples:
                 draws.append(self._draw(draft, rows - 1))
         outcomes = self._backend.start(Plan(tuple(spans)), draws)()
-        is_reading = any(len(span.tokens) > 2 * draft.most + 8 for draft, span in work)
+        is_reading = any(
+            len(span.tokens) > max(draft.most, _LONGEST_GAP) + 1 for draft, span in work
+        )
         self._measure(len(work), rows, is_reading, time.perf_counter_ns() - started)
         going = []
         for draft, (token, scores) in zip((d for d, s in work if s.samples), outcomes, strict=True):
@@ -128,6 +137,9 @@ class DraftModel:
         return draw._replace(logprobs=0, adjustments=changes)
 
     def _measure(self, requests: int, rows: int, is_reading: bool, nanoseconds: int) -> None:
+        if self._trust < 0.9:
+            self._pass_ns.pop(requests.bit_length(), None)
+        self._trust = 1
         if is_reading:
             self._read_ns = self._read_ns / 2 + nanoseconds
             self._read_tokens = self._read_tokens / 2 + rows

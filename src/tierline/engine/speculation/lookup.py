@@ -31,25 +31,30 @@ def _confidence(matched: int) -> float:
 
 
 class Pool:
-    """The text of requests that have ended. The older half is dropped when it is full."""
+    """The text of requests that have ended. The older half is dropped when it is full.
+
+    Requests see each other's text only if they have the same root, and so may share blocks.
+    """
 
     def __init__(self, key_tokens: int) -> None:
         self._size, self._tokens = key_tokens, 0
         self._new: dict[tuple[bytes, str], tuple[str, int]] = {}
-        self._old = dict(self._new)
+        self._old, self._last_prompt = dict(self._new), (b"", "")
 
-    def add(self, scope: bytes, text: str) -> None:
+    def add(self, root: bytes, text: str, prompt_length: int) -> None:
+        prompt = root, text[:prompt_length]
+        if prompt == self._last_prompt:  # of another choice
+            text = text[max(0, prompt_length - _LONGEST_MATCH) :]
+        self._last_prompt = prompt
         text, size = text[-_POOL_TOKENS:], self._size
         if self._tokens + len(text) > _POOL_TOKENS:
             self._old, self._new, self._tokens = self._new, {}, 0
         self._tokens += len(text)
-        self._new |= {
-            (scope, text[end - size : end]): (text, end) for end in range(size, len(text))
-        }
+        self._new |= {(root, text[end - size : end]): (text, end) for end in range(size, len(text))}
 
-    def find(self, scope: bytes, text: str) -> tuple[str, int] | None:
+    def find(self, root: bytes, text: str) -> tuple[str, int] | None:
         """An earlier text, and where in it this one's last tokens end."""
-        key = scope, text[-self._size :]
+        key = root, text[-self._size :]
         return self._new.get(key) or self._old.get(key)
 
 
@@ -78,8 +83,8 @@ class Lookup:
                     break
 
     def release(self, job: Job) -> None:
-        if self.has_pool and job.scope is not None and job.request.has_output:
-            self._pool.add(job.scope, self._text_of(job))
+        if self.has_pool and job.request.root is not None and job.request.has_output:
+            self._pool.add(job.request.root, self._text_of(job), job.request.prompt_length)
         self._texts.pop(job.request.id, None)
 
     def forget(self) -> None:
@@ -99,6 +104,6 @@ class Lookup:
             if best[2] >= self._longest:
                 break
             size = best[2] + 1
-        if job.scope is not None and (found := self._pool.find(job.scope, text)):
+        if job.request.root is not None and (found := self._pool.find(job.request.root, text)):
             return max(best, (*found, _matched(*found, text)), key=lambda match: match[2])
         return best

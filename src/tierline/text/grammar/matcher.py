@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from tierline.text.grammar.token_table import TokenTable
 # schema's own options, with which it could have keywords ignored.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_VALUE = "no value fits the schema; check for a $ref that has no way out, and for contradictions"
+_DRAFT_SECONDS = 0.003  # a slow grammar gets short drafts, or the engine would not wait for it
 _TOO_COMPLEX = "a pattern or a length limit is too complex"
 # llguidance's complaints about its own parts and options, and what each means for a schema.
 _MEANINGS = {
@@ -129,11 +131,11 @@ class Matchers:
             self._by_choice[choice] = self._at_start.deep_copy()
         matcher = self._by_choice[choice]
         matcher.consume_tokens(list(tokens))
-        masks = [self._mask(matcher)]
+        deadline, masks = time.thread_time() + _DRAFT_SECONDS, [self._mask(matcher)]
         trial = matcher.deep_copy() if drafts else matcher
         with contextlib.suppress(InputError):  # a fault counts only if the output gets there
             for token in drafts:
-                if not masks[-1][token // 8] >> token % 8 & 1:
+                if not masks[-1][token // 8] >> token % 8 & 1 or time.thread_time() > deadline:
                     break
                 trial.consume_token(token)
                 masks.append(self._mask(trial))
