@@ -18,7 +18,7 @@ extern const IntegerKernels scalar_integer_kernels, avx2_integer_kernels, avx512
 
 namespace {
 
-#if defined(TIERLINE_SCALAR_ONLY)
+#if TIERLINE_WIDEST == 0
 void add_vector_targets(std::vector<Kernels>&) {}
 #elif defined(__x86_64__)
 void add_vector_targets(std::vector<Kernels>& targets) {
@@ -26,12 +26,14 @@ void add_vector_targets(std::vector<Kernels>& targets) {
   __get_cpuid(1, &a, &b, &features, &d);
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(features & bit_F16C))
     return;
+#if TIERLINE_WIDEST == 512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       targets.push_back({avx512_float_kernels, avx512_vnni_integer_kernels, "avx512_vnni"});
     }
     targets.push_back({avx512_float_kernels, avx512_integer_kernels, "avx512"});
   }
+#endif
   targets.push_back({avx2_float_kernels, avx2_integer_kernels, "avx2"});
 }
 #elif defined(__aarch64__)

@@ -17,6 +17,8 @@ from tierline.model.spec import BranchNorms, MlpSpec, Norms
 # How tensors are named and first stored, and what only limits or informs.
 NOT_ARITHMETIC = {"context", "dtype", "layouts", "notices", "skipped", "stated_mlp"}
 NOT_ARITHMETIC |= {
+    "aliases",
+    "split_ups",
     "qkv_names",
     "output_name",
     "qk_norm_names",

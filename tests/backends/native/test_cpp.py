@@ -42,20 +42,22 @@ def digest(output):
     return re.search(r"^digest (\w+)$", output, re.MULTILINE)[1]
 
 
-@pytest.fixture(scope="module")
-def sanitized():
-    return build("address", "-DTIERLINE_SANITIZE=address,undefined", "-DCMAKE_CXX_FLAGS=-Og")
+def sanitized(widest):
+    options = "-DTIERLINE_SANITIZE=address,undefined", "-DCMAKE_CXX_FLAGS=-Og"
+    return build("address", *options, f"-DTIERLINE_WIDEST={widest}")
 
 
-def test_under_address_and_undefined_behaviour_sanitizers(sanitized):
-    assert "ok every_target_gives_the_scalar_bits" in run(sanitized)
+@pytest.mark.parametrize("widest", [256, pytest.param(512, marks=pytest.mark.large)])
+def test_under_address_and_undefined_behaviour_sanitizers(widest):
+    """Every target compiles the same kernels, and AVX-512's take half of the build's time."""
+    assert "ok every_target_gives_the_scalar_bits" in run(sanitized(widest))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses setarch")
 def test_under_the_thread_sanitizer():
     # Threads divide the work in the same way for every target.
     binary = build(
-        "thread", "-DTIERLINE_SANITIZE=thread", "-DTIERLINE_SCALAR_ONLY=ON", "-DCMAKE_CXX_FLAGS=-Og"
+        "thread", "-DTIERLINE_SANITIZE=thread", "-DTIERLINE_WIDEST=0", "-DCMAKE_CXX_FLAGS=-Og"
     )
     # Older sanitizer runtimes cannot cope with today's address randomisation.
     assert "ok threads_change_no_bit" in run("setarch", platform.machine(), "-R", binary, "threads")
@@ -63,7 +65,7 @@ def test_under_the_thread_sanitizer():
 
 @on_x86
 @pytest.mark.large
-def test_neon_gives_the_bits_of_x86(sanitized):
+def test_neon_gives_the_bits_of_x86():
     require("qemu-aarch64", "aarch64-linux-gnu-g++")
     binary = build(
         "arm",
@@ -76,7 +78,7 @@ def test_neon_gives_the_bits_of_x86(sanitized):
     targets = ["neon_i8mm", "neon_dot", "neon", "scalar"]
     output = run(*emulator, "max,sve=off", binary)
     assert re.findall(r"^target (\w+)", output, re.MULTILINE) == targets
-    assert digest(output) == digest(run(sanitized, "scalar_bits"))
+    assert digest(output) == digest(run(sanitized(256), "scalar_bits"))
     for processor, fastest in ("neoverse-n1", 1), ("cortex-a72", 2):
         older = run(*emulator, processor, binary, "probe")
         assert re.findall(r"^target (\w+)", older, re.MULTILINE) == targets[fastest:]

@@ -46,9 +46,9 @@ def test_a_layout_changes_no_bit(make_llm, tmp_path, kind, layout):
     ("kind", "head_dim", "quantization", "layout"),
     [
         ("dense", 16, "int4", "tp2 cp2"),
-        ("dense", 12, "int4", "tp3"),
-        ("dense", 64, "int8", "tp2 pp2"),
-        ("experts", 16, "int4", "tp4 ep2"),
+        large("dense", 12, "int4", "tp3"),
+        large("dense", 64, "int8", "tp2 pp2"),
+        large("experts", 16, "int4", "tp4 ep2"),
         ("experts", 12, "int8", "cp2 ep2"),
     ],
 )
