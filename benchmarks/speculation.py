@@ -18,6 +18,10 @@ from benchmarks.peers.llama_cpp import LlamaCpp
 from benchmarks.servers import Running, running
 from benchmarks.workloads import DEFAULT_MODEL, LARGE_MODEL, Checkpoint, Workload, default_threads
 from tierline import LLM, SamplingParams
+from tierline.config.speculation import SpeculativeConfig
+from tierline.engine.speculation.speculator import Speculator
+from tierline.probe import Probe, runtime_of
+from tierline.runtime.drafting import Drafting
 
 _PLAIN = "No speculation"
 _EDITS = (
@@ -32,6 +36,7 @@ class Job(NamedTuple):
     prompts: list[list[int]]  # sent together
     max_tokens: int
     ignores_end: bool = False
+    least_temperature: float = 0
 
 
 Runner = Callable[[Job], int]  # gives the number of output tokens
@@ -54,7 +59,8 @@ def _workloads(llm: LLM, questions: list[str], count: int) -> dict[str, list[Job
             Job([chat(f"{_EDITS[n % len(_EDITS)]}\n\n{text}")], 192)
             for n, text in enumerate(passages[:count])
         ],
-        "random": [Job([tokens], outputs, True) for tokens, outputs in noise],
+        # Greedy outputs of such prompts repeat themselves, which would flatter every drafter.
+        "random": [Job([tokens], outputs, True, 2) for tokens, outputs in noise],
         "batch": [
             Job([chat(text[:100]) for text in shuffled[start : start + 32]], 32, True)
             for start in (0, 24, 48)
@@ -62,7 +68,17 @@ def _workloads(llm: LLM, questions: list[str], count: int) -> dict[str, list[Job
     }
 
 
-def _ours(llm: LLM, temperature: float, job: Job) -> int:
+def _speculator(llm: LLM, choice: dict[str, Any] | None) -> Speculator | None:
+    """All drafters share one target, since two copies of its weights may differ in speed."""
+    runtime, chosen = runtime_of(llm), choice and SpeculativeConfig(**choice)
+    config = runtime.loaded.config.with_values({"speculative_config": chosen}, "the benchmark")
+    drafting = Drafting(config, runtime.model, runtime.loaded.max_seq_len)
+    return drafting.start([runtime.loaded.workers[0].placement])
+
+
+def _ours(llm: LLM, speculator: Speculator | None, temperature: float, job: Job) -> int:
+    probe, temperature = Probe(llm), max(temperature, job.least_temperature)
+    probe.call(partial(setattr, probe.engine, "speculator", speculator))
     params = SamplingParams(
         max_tokens=job.max_tokens, temperature=temperature, seed=0, ignore_eos=job.ignores_end
     )
@@ -116,7 +132,7 @@ def _race(runners: dict[str, Runner], jobs: list[Job]) -> Iterator[str]:
 @click.argument("questions", type=click.Path(exists=True, path_type=Path))
 @click.option("--model", default=LARGE_MODEL)
 @click.option("--draft-model", default=DEFAULT_MODEL)
-@click.option("--requests", default=6, help="For each workload of single requests.")
+@click.option("--requests", default=4, help="For each workload of single requests.")
 @click.option("--precision", type=click.Choice(["half", "full"]), default="half")
 @click.option("--temperature", default=0.0)
 @click.option(
@@ -152,15 +168,13 @@ def main(
         " |\n|---|---|---|---|---|"
     )
     with ExitStack() as stack:
-        llms = {
-            name: stack.enter_context(LLM(model, **settings, speculative_config=c))
-            for name, c in drafters.items()
-        }
-        for name, jobs in _workloads(llms[_PLAIN], texts, requests).items():
+        llm = stack.enter_context(LLM(model, **settings))
+        speculators = {name: _speculator(llm, choice) for name, choice in drafters.items()}
+        for name, jobs in _workloads(llm, texts, requests).items():
             if chosen and name not in chosen:
                 continue
             runners: dict[str, Runner] = {
-                n: partial(_ours, llm, temperature) for n, llm in llms.items()
+                n: partial(_ours, llm, s, temperature) for n, s in speculators.items()
             }
             with ExitStack() as servers:
                 if peer and name == "questions" and not temperature:
