@@ -9,6 +9,7 @@ from tierline import SamplingParams
 from tierline.core.plan import Plan, Span
 from tierline.core.request import Request
 from tierline.engine.job import Job
+from tierline.engine.speculation.estimates import Acceptance, Kind
 from tierline.engine.speculation.speculator import Speculator
 
 
@@ -63,3 +64,11 @@ def test_one_request_gains_stops_and_gains_again():
 @pytest.mark.parametrize(("requests", "step_ms"), [(32, dense), (1, experts), (4, experts)])
 def test_dear_rows_are_not_wasted(requests, step_ms, chance):
     assert next(speed_ups(requests, [chance], step_ms)) > 0.95
+
+
+def test_greedy_requests_vouch_for_no_sampled_ones():
+    acceptance = Acceptance()
+    acceptance.learn([1] * 99, [Kind(0.5, False)] * 99, [1] * 99)
+    for _ in range(30):
+        acceptance.learn([1], [Kind(0.5, True)], [2])
+    assert acceptance.overall(is_sampled=True) < 0.12 < 0.95 < acceptance.overall(is_sampled=False)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from statistics import fmean
 
 from tierline.backends.interface import Backend, Draw
 from tierline.core.mirrors import Mirrors
@@ -62,7 +63,7 @@ class DraftModel:
 
     def _saving(self, drafts: Sequence[Draft], prices: Prices) -> float:
         """The time that a token is expected to save, at the best length of draft."""
-        chance, requests = drafts[0].acceptance.overall, prices.requests
+        chance, requests = fmean(draft.usual_chance for draft in drafts), prices.requests
         extra = self._pass_cost(requests) + requests * prices.row
         best, tokens = prices.step, 1.0
         for length in range(1, max(draft.most for draft in drafts) + 1):
@@ -100,8 +101,9 @@ class DraftModel:
         return going
 
     def _worth_a_pass(self, drafts: list[Draft], prices: Prices) -> list[Draft]:
-        chance = drafts[0].acceptance.overall if drafts else 0
-        gains = {d: gain for d in drafts if (gain := d.chance * chance - prices.least_chance) > 0}
+        gains = {
+            d: gain for d in drafts if (gain := d.chance * d.usual_chance - prices.least_chance) > 0
+        }
         is_worth_it = sum(gains.values()) * prices.token > self._pass_cost(len(gains))
         return list(gains) if is_worth_it else []
 

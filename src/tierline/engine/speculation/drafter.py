@@ -23,6 +23,11 @@ class Draft:
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
+    @property
+    def usual_chance(self) -> float:
+        """Of a guess that has yet to be made."""
+        return self.acceptance.overall(self.job.params.temperature > 0)
+
     def add(self, token: int, confidence: float) -> bool:
         """Returns whether there is room for another.
 

@@ -37,25 +37,25 @@ class Acceptance:
     """The chance that a guess is right, if those before it are."""
 
     def __init__(self) -> None:
-        self._by_kind, self._overall = defaultdict[Kind, _Tally](_Tally), _Tally()
+        self._by_kind = defaultdict[Kind, _Tally](_Tally)
+        self._overall = {False: _Tally(), True: _Tally()}
 
     def of(self, kind: Kind) -> float:
         return self._by_kind[kind].chance(kind.confidence)
 
-    @property
-    def overall(self) -> float:
-        return self._overall.chance(_PRIOR_CHANCE)
+    def overall(self, is_sampled: bool) -> float:
+        return self._overall[is_sampled].chance(_PRIOR_CHANCE)
 
     def learn(self, guesses: Sequence[int], kinds: Sequence[Kind], tokens: Sequence[int]) -> None:
         """From the tokens that came. The last shows whether a guess that was not run was right."""
         for guess, kind, token in zip(guesses, kinds, tokens, strict=False):
             self._by_kind[kind].count(guess == token)
-            self._overall.count(guess == token)
+            self._overall[kind.is_sampled].count(guess == token)
             if guess != token:
                 return
 
     def fade(self) -> None:
-        for tally in self._overall, *self._by_kind.values():
+        for tally in *self._overall.values(), *self._by_kind.values():
             tally.fade(_FADING)
 
 
