@@ -284,7 +284,7 @@ class Settings(VllmFields, ForeignFields):
         "auto",
         "How long a step may take while any request is generating: a time such as 100ms, or a"
         " multiple of a step that only generates, such as 6x. It also lets short prompts overtake"
-        " long ones. auto means 6x in the server, and off elsewhere.",
+        " long ones. auto means 5x in the server, and off elsewhere.",
     )
     long_prefill_token_threshold: int = setting(
         0, "The most tokens of one prompt in a step. 0 is no limit.", ge=0, le=_MAX_COUNT

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-SERVER_STEP_TIME = "6x"
+SERVER_STEP_TIME = "5x"
 _NANOSECONDS = {"ms": 1e6, "s": 1e9}
 
 
