@@ -174,11 +174,8 @@ class Engine:
 
     def _prepare_next(self, jobs: list[Job]) -> int:
         """Gets drafts, and then masks for them. Returns the time that drafting took."""
-        drafting_ns = 0
-        if self.speculator:
-            started = time.perf_counter_ns()
-            self.speculator.propose(jobs, len(self.scheduler.running))
-            drafting_ns = time.perf_counter_ns() - started
+        running = len(self.scheduler.running)
+        drafting_ns = self.speculator.propose(jobs, running) if self.speculator else 0
         if guided := [(job.request, job.guide) for job in jobs if job.guide]:
             self.guidance.start(guided, self.wake)
         return drafting_ns

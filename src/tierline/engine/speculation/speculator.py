@@ -33,11 +33,11 @@ class Speculator:
             tokens_in_all = sum(map(len, new_tokens.values()))
             self._costs[count.bit_length()].observe(count, rows - count, tokens_in_all, nanoseconds)
 
-    def propose(self, jobs: Sequence[Job], running: int) -> None:
-        """For the jobs that have just gained tokens."""
+    def propose(self, jobs: Sequence[Job], running: int) -> int:
+        """For the jobs that have just gained tokens. Returns the nanoseconds that it took."""
         costs, longest = self._costs[len(jobs).bit_length()], self._longest_draft(running)
         if not (longest and (prices := costs.prices(len(jobs)))):
-            return
+            return 0
         started, drafts = time.perf_counter_ns(), []
         for job in jobs:
             request, known = job.request, len(job.request.tokens)
@@ -50,7 +50,9 @@ class Speculator:
             worth_running = sum(chance > prices.least_chance for chance in draft.chances)
             draft.job.request.drafts = tuple(draft.tokens[:worth_running])
             self._drafts[draft.job.request.id] = draft
-        costs.add_drafting(time.perf_counter_ns() - started)
+        elapsed = time.perf_counter_ns() - started
+        costs.add_drafting(elapsed)
+        return elapsed
 
     def release(self, job: Job) -> None:
         self._drafts.pop(job.request.id, None)
