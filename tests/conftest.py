@@ -11,9 +11,11 @@ from hypothesis import settings
 
 from tests.checkpoints import SHARED_GPU, random_model, write_config, write_tokenizer
 from tests.cluster.processes import Started
+from tests.scripted import write_scripted
 from tierline import LLM
 from tierline.backends.gpus import pytorch_sees_a_gpu, why_no_gpu
 from tierline.cli.main import run
+from tierline.engine.speculation.estimates import Prices, StepCosts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,7 +55,7 @@ def clean_environment(monkeypatch, caplog):
     monkeypatch.delenv("VLLM_CPU_KVCACHE_SPACE", raising=False)
     monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
     monkeypatch.delenv("TIERLINE_LOG_LEVEL", raising=False)
-    for name in "TIERLINE", "VLLM", "OPENAI":
+    for name in "TIERLINE", "VLLM", "OPENAI", "ANTHROPIC":
         monkeypatch.delenv(f"{name}_API_KEY", raising=False)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     caplog.set_level(logging.INFO, "tierline")
@@ -63,6 +65,11 @@ def clean_environment(monkeypatch, caplog):
 def tiny(tmp_path_factory):
     """A config and a tokenizer, for dummy weights."""
     return write_tokenizer(write_config(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    return write_scripted(tmp_path_factory.mktemp("scripted"))
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +96,12 @@ def make_llm(tiny):
     yield make
     for llm in made:
         llm.shutdown()
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Every guess is run, so that no test depends on how long steps take."""
+    monkeypatch.setattr(StepCosts, "prices", lambda _, count: Prices(count, 1e15, 1, 1e15))
 
 
 @pytest.fixture

@@ -12,18 +12,23 @@ if TYPE_CHECKING:
     from tierline.config.settings import KvCacheConfig as KvCacheConfig
     from tierline.config.settings import MoeConfig as MoeConfig
     from tierline.config.settings import SchedulerConfig as SchedulerConfig
+    from tierline.config.structured_outputs import (
+        StructuredOutputsParams as StructuredOutputsParams,
+    )
     from tierline.errors import EngineError as EngineError
     from tierline.errors import InputError as InputError
     from tierline.errors import TierlineError as TierlineError
-    from tierline.llm import LLM as LLM
+    from tierline.llm.llm import LLM as LLM
     from tierline.outputs import CompletionOutput as CompletionOutput
     from tierline.outputs import Logprob as Logprob
     from tierline.outputs import RequestOutput as RequestOutput
+    from tierline.outputs import ToolCall as ToolCall
 
 # Imported on first use, so that the command line can catch Ctrl-C from its first moment.
 _MODULES = {
-    "LLM": "llm",
+    "LLM": "llm.llm",
     "SamplingParams": "config.sampling",
+    "StructuredOutputsParams": "config.structured_outputs",
     "KvCacheConfig": "config.settings",
     "KvCacheRetentionConfig": "config.retention",
     "SchedulerConfig": "config.settings",
@@ -32,6 +37,7 @@ _MODULES = {
     "RequestOutput": "outputs",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
+    "ToolCall": "outputs",
     "TierlineError": "errors",
     "InputError": "errors",
     "EngineError": "errors",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tierline.backends.interface import RankBackend
-from tierline.llm import LLM
+from tierline.llm.llm import LLM
 from tierline.runtime import Runtime
 from tierline.runtime.workers.local import LocalWorker
 from tierline.runtime.workers.runner import ModelRunner

@@ -72,7 +72,7 @@ def test_a_dropped_letter_is_found_where_the_setting_has_an_effect():
         ("frequence_penalty", "frequency_penalty"),
         ("use_beam_serch", None),
         ("length_penalty", None),
-        ("guided_decoding", None),
+        ("logits_processors", None),
     ],
 )
 def test_sampling_parameters(name, hint):

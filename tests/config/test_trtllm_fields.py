@@ -13,7 +13,7 @@ model=a/b tokenizer=a/b skip_tokenizer_init=true dtype=float16 revision=v1 token
 model_kwargs={a:1} load_format=DUMMY generation_config=auto backend=pytorch max_batch_size=3
 max_num_tokens=3 max_seq_len=3 enable_chunked_prefill=false stream_interval=3 print_iter_log=true
 tensor_parallel_size=2 pipeline_parallel_size=2 context_parallel_size=2 pp_partition=[2]
-moe_tensor_parallel_size=1 moe_expert_parallel_size=1 gpus_per_node=4
+moe_tensor_parallel_size=1 moe_expert_parallel_size=1 gpus_per_node=4 reasoning_parser=qwen3
 kv_cache_config: free_gpu_memory_fraction=0.5 max_gpu_total_bytes=1GiB
 cuda_graph_config: batch_sizes=[1,2] max_batch_size=3 enable_padding=false
 kv_cache_config: enable_block_reuse=false max_tokens=64 tokens_per_block=64 dtype=FLOAT16
@@ -77,7 +77,7 @@ load_format=vision_only max_beam_width=2 ray_worker_extension_cls=a
 sparse_attention_config={a:1} kv_cache_compression_config={a:1}
 enable_lora=true lora_config={a:1} decoding_config={a:1}
 gather_generation_logits=true batched_logits_processor=a
-reasoning_parser=a post_processor_hook=a force_dynamic_quantization=true
+post_processor_hook=a force_dynamic_quantization=true
 mm_encoder_only=true encode_only=true
 kv_cache_config: dtype=nvfp4 max_attention_window=[64]
 cp_config: cp_type=STAR
@@ -135,6 +135,8 @@ def test_the_tables_cover_every_setting_but_our_own_and_vllms():
     listed = {name_of(case) for table in tables for case in cases(table)}
     listed |= {name for name in FIELDS if name.startswith("speculative_config.")}  # tested apart
     assert set(FIELDS) - listed - set(VllmFields.model_fields) == {
+        "override_generation_config",
+        "tool_call_parser",
         "compute_precision",
         "download_dir",
         "enforce_eager",

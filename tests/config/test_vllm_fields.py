@@ -21,7 +21,7 @@ NOTICED = {
     "compilation_config": {"level": 3},
     "hf_token": "hf_secret",
 }
-OFF = {"task": "generate", "tool_call_parser": "hermes", "enable_auto_tool_choice": True}
+OFF = {"task": "generate", "enable_auto_tool_choice": True}
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Request bodies with generated schemas, from their bytes to what their grammars allow."""
 
+import asyncio
 import contextlib
 import json
 
@@ -10,16 +11,14 @@ from hypothesis import strategies as st
 
 from tests.checkpoints import END, TINY
 from tests.fuzz.caps import capped
-from tests.text.grammar.following import Follower
+from tests.text.grammar.following import Follower, for_answer
 from tierline import LLM, InputError
 from tierline.probe import runtime_of
+from tierline.server.endpoints import ENDPOINTS
 from tierline.server.errors import ApiError
-from tierline.server.openai import schemas
-from tierline.server.openai.grammars import for_answer
 from tierline.server.options import ServerOptions
-from tierline.server.parsing import parse
-from tierline.server.preprocess import PreparedRequest, Preprocessor
-from tierline.text.grammar.compiler import Compiler, masks_of
+from tierline.server.service import Caller, Service
+from tierline.text.grammar.compiler import masks_of
 from tierline.text.grammar.json_schema import enforceable
 
 NAMES = st.sampled_from(["a", "b", "kind", "format", "not"])
@@ -107,29 +106,35 @@ JUNK_SCHEMAS = st.dictionaries(KEYWORDS, JUNK | INNER, max_size=4)
 
 @st.composite
 def bodies(draw):
-    schema = draw(SCHEMAS | JUNK_SCHEMAS)
-    function = {"name": "f", "parameters": schema, "strict": draw(st.booleans())}
-    call = {"function": {"name": "f", "arguments": draw(JUNK.map(json.dumps) | st.text())}}
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]
-    kind, body = draw(
+    schema, arguments = draw(SCHEMAS | JUNK_SCHEMAS), draw(JUNK.map(json.dumps) | st.text())
+    function = {"name": "f", "strict": draw(st.booleans())}
+    held = {"type": "json_schema", "schema": schema}
+    asked, call = {"role": "user", "content": "a"}, {"name": "f", "arguments": arguments}
+    chat = {"messages": [asked, {"role": "assistant", "tool_calls": [{"function": call}]}]}
+    chat["tools"] = [{"type": "function", "function": function | {"parameters": schema}}]
+    answer = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    response = {"input": [asked, {"type": "function_call", "call_id": "1", **call}]}
+    response["tools"] = [{"type": "function", **function, "parameters": schema}]
+    message = {"messages": [asked], "max_tokens": 1, "tools": [function | {"input_schema": schema}]}
+    path, body = draw(
         st.sampled_from(
             [
-                (schemas.CompletionRequest, {"prompt": "aé", "echo": True, "logprobs": 1}),
-                (schemas.ChatRequest, {"messages": messages}),
-                (schemas.ChatRequest, {"messages": messages[:1], "tool_choice": "required"}),
+                ("completions", {"prompt": "aé", "echo": True, "logprobs": 1, **answer}),
+                ("chat/completions", chat | answer),
+                ("chat/completions", chat | {"tool_choice": "required"}),
+                ("responses", response | {"text": {"format": held}}),
+                ("messages", message | {"tool_choice": {"type": "any"}}),
             ]
         )
     )
-    if kind is schemas.ChatRequest:
-        body["tools"] = [{"type": "function", "function": function}]
-    if "tool_choice" not in body:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    body |= draw(st.dictionaries(st.sampled_from(kind.__struct_fields__), JUNK, max_size=1))
+    endpoint = ENDPOINTS[f"/v1/{path}"]
+    fields = st.sampled_from(endpoint.kind.__struct_fields__)
+    body = body | draw(st.dictionaries(fields, JUNK, max_size=1))
     data = json.dumps(body).encode()
     if draw(st.integers(0, 4)) == 4:
         at = draw(st.integers(0, len(data)))
         data = data[:at] + draw(st.binary(max_size=3)) + data[at + draw(COUNTS) :]
-    return kind, data
+    return endpoint, data
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +143,15 @@ def llm(tiny):
         yield own
 
 
-@pytest.fixture(scope="module")
-def preprocessor(llm):
-    with contextlib.closing(Compiler()) as compiler:
-        yield Preprocessor(runtime_of(llm), ServerOptions(("tiny",)), compiler)
+@pytest.fixture(scope="module", params=["auto", "qwen3_coder"])
+def caller(request, tiny):
+    async def service_of(llm):
+        return Service(runtime_of(llm), ServerOptions(("tiny",)))
+
+    with LLM(tiny, load_format="dummy", num_threads=1, tool_call_parser=request.param) as llm:
+        service = asyncio.run(service_of(llm))
+        with contextlib.closing(service.compiler):
+            yield Caller(service, 0)
 
 
 @pytest.fixture(scope="module")
@@ -150,13 +160,13 @@ def follower(llm):
 
 
 @given(bodies())
-def test_a_body_becomes_a_prepared_request_or_a_clear_refusal(preprocessor, body):
-    kind, data = body
-    prepare = preprocessor.chat if kind is schemas.ChatRequest else preprocessor.completion
+def test_a_body_becomes_a_prepared_request_or_a_clear_refusal(caller, body):
+    endpoint, data = body
     try:
         with capped():
-            prepared = prepare(parse(data, kind))
-        assert isinstance(prepared, PreparedRequest) and prepared.prompts[0].tokens
+            request = caller.service.parser.parse(data, endpoint.kind)
+            prepared = endpoint.translate(caller, request).prepared
+        assert prepared.prompts[0]
         if prepared.grammar:
             with contextlib.closing(prepared.grammar):
                 assert any(masks_of(prepared.grammar.compile())[0])

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer
 
 from tests.checkpoints import write_config, write_tokenizer
 from tests.cluster.processes import Started
-from tests.server.running import WHOLE_CALL, Server, serve
+from tests.server.running import KEYS, WHOLE_CALL, Server, serve
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +23,19 @@ def server(served_model, tmp_path_factory):
     try:
         yield Server(job)
         assert "Traceback" not in job.output and "failed" not in job.output
+    finally:
+        job.clean_up()
+
+
+@pytest.fixture(scope="session")
+def agent(scripted, tmp_path_factory):
+    """Serves the scripted model, to two keys."""
+    flags = "--load-format=auto", "--api-key", *KEYS
+    flags += "--root-path=llm/", "--response-store-size=64KiB", "--block-size=16"
+    job = Started(serve(scripted, *flags), tmp_path_factory.mktemp("agent") / "log", {})
+    try:
+        yield Server(job, KEYS[0])
+        assert "Traceback" not in job.output and "A request failed" not in job.output
     finally:
         job.clean_up()
 

@@ -5,14 +5,21 @@ import json
 import re
 import socket
 import time
+from functools import cached_property
 from urllib.parse import urlsplit
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 # One token of the served model, so that a bias makes it call a tool.
 WHOLE_CALL = 'On it. <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>\n'
+KEYS = "first-key", "second-key"
 ENDLESS = {"prompt": "a", "max_tokens": None, "ignore_eos": True}
+_OPENAI_FIELDS = {
+    *openai.types.CompletionCreateParams.__args__[0].__annotations__,
+    *openai.types.chat.CompletionCreateParams.__args__[0].__annotations__,
+}
 
 
 def serve(model, *flags):
@@ -34,6 +41,15 @@ class Server:
         self.url = re.search(r"Serving .* on (\S+)", job.wait_for("Serving ").output)[1]
         self.address = urlsplit(self.url).hostname, urlsplit(self.url).port
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key or "-", max_retries=0)
+
+    def prompt(self, **body):
+        """What a chat request with these fields shows the model."""
+        tokens = self.ask("/tokenize", body).json["tokens"]
+        return self.ask("/detokenize", {"tokens": tokens}).json["prompt"]
 
     def open(self, path, body=None, receive_buffer=None, **headers):
         """Sends a request. The connection's `getresponse` gives the reply."""
@@ -86,6 +102,7 @@ class Server:
 
 
 def _split(fields):
-    extras = {"ignore_eos", "min_tokens", "top_k", "min_p", "cache_salt", "return_token_ids"}
+    """The SDK takes only OpenAI's own fields by name."""
+    extras = fields.keys() - _OPENAI_FIELDS
     own = {name: value for name, value in fields.items() if name not in extras}
-    return {**own, "extra_body": {name: fields[name] for name in extras & fields.keys()}}
+    return {**own, "extra_body": {name: fields[name] for name in extras}}

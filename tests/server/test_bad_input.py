@@ -56,8 +56,17 @@ REFUSED = [
     ({**TEXT, "logprobs": 21}, "at most 20"),
     ({**TEXT, "logprobs": 20, "n": 128, "max_tokens": 9000}, "lower max_tokens or n"),
     ({**TEXT, "temperature": "hot"}, "temperature"),
-    ({**TEXT, "temprature": 1}, "did you mean temperature"),
-    ({**TEXT, "guided_regex": "a+"}, "use response_format"),
+    ({**TEXT, "guided_regex": "a+", **JSON}, "both constrain"),
+    ({**TEXT, "guided_regex": "(?=a)"}, "guided_regex cannot be enforced"),
+    ({**TEXT, "guided_grammar": "start: nothing"}, "guided_grammar cannot be enforced"),
+    ({**TEXT, "guided_grammar": "root ::= ("}, "neither Lark nor GBNF"),
+    ({**TEXT, "guided_choice": []}, "list of strings"),
+    ({**TEXT, "structured_outputs": {"structural_tag": "{}"}}, "structural_tag is not supported"),
+    ({**TEXT, "allowed_token_ids": [1]}, "allowed_token_ids is not supported"),
+    ({**TEXT, "bad_words": ["a"] * 1025}, "bad_words"),
+    ({**TEXT, "prompt_logprobs": 21}, "at most 20"),
+    ({**TEXT, "prompt_logprobs": 1, "stream": True}, "in a stream"),
+    ({**CHAT, "tools": [{"type": "custom"}]}, "'custom' are not supported"),
     ({**TEXT, "logit_bias": {"259": 1}}, "logit_bias"),
     ({**TEXT, "logit_bias": {"x": 1}}, "logit_bias"),
     ({**TEXT, "logit_bias": {"1": 101}}, "logit_bias"),
@@ -77,7 +86,6 @@ REFUSED = [
     ({**CHAT, "tool_choice": "required"}, "tools lacks"),
     ({**CHAT, "response_format": {"type": "json_schema"}}, "json_schema.schema"),
     ({**CHAT, **JSON, "ignore_eos": True}, "ignore_eos"),
-    ({**CHAT, **JSON, "stop": ","}, "cut short"),
     ({**CHAT, **JSON, "tools": tool("f"), "tool_choice": "required"}, "no answer"),
     ({**CHAT, "tools": tool("f\n")}, "line break"),
     ({**CHAT, "tools": tool("f", type="string")}, "an object"),
@@ -86,7 +94,6 @@ REFUSED = [
     ({**CHAT, **JSON, "include_stop_str_in_output": True}, "end token"),
     ({"messages": [called("[" * 957 + "]" * 957)]}, "arguments are nested"),
     ({"messages": [{"role": "user", "content": "a", "images": ["a"]}]}, "images"),
-    ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "prefix"),
     (b"", "not JSON"),
     (b"[]", "JSON object"),
     (b'{"prompt": "\xff"}', "UTF-8"),
@@ -146,12 +153,7 @@ def test_schemathesis_finds_no_server_error(own_server, tmp_path):
         [*command, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
-    for path in "/v1/completions", "/v1/chat/completions":
+    for path in "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages":
         assert server.metric("http_requests_total", handler=path, status="4xx")
         assert server.metric("http_requests_total", handler=path, status="2xx") > 20
     assert "5xx" not in server.ask("/metrics").text
-
-
-def test_an_unknown_field_gets_no_far_fetched_hint(server):
-    reply = server.ask("/v1/completions", {**TEXT, "use_cache": True})
-    assert reply.json["error"]["message"] == "unknown field 'use_cache'"

@@ -98,7 +98,7 @@ def _started(benchmark: Benchmark) -> Iterator[Run]:
 def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
     """Checks all that can be checked before it loads the weights."""
     b, settings = benchmark, benchmark.config.settings
-    greedy = b.endpoint is not None or settings.generation_config != "auto"
+    greedy = b.endpoint is not None or not settings.has_sampling_defaults
     params, not_applied = read_sampling(b.sampler_options, b.eos_id, settings.seed, greedy)
     target: Target
     if b.endpoint:
@@ -123,6 +123,8 @@ def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
             " --arrivals closed would shorten that",
             workload.seconds / 60,
         )
+    parsers = b.config.given().keys() & {"tool_call_parser", "reasoning_parser"}
+    not_applied |= dict.fromkeys(sorted(parsers), "a benchmark does not read the model's replies")
     not_applied |= b.flags_not_applied | workload.flags_not_applied(b.shaping)
     if b.time_scale is not None and workload.is_timed and load.arrivals != "trace":
         not_applied["--time_scale"] = "the requests do not arrive at the trace's times"

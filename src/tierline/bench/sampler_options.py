@@ -39,4 +39,8 @@ def read_sampling(
             raise
         keys = [key for key in given if str(error).startswith((key, f"unknown setting {key!r}"))]
         raise InputError(f"{document.place(tuple(keys[:1]))}: {error}") from None
+    if params.structured_outputs:
+        raise InputError(
+            f"{path}: a benchmark's outputs have fixed lengths; remove structured_outputs"
+        )
     return params.greedy_unless_asked() if greedy else params, not_applied

@@ -39,7 +39,7 @@ def generate(text: str | None, prompt: str | None, chat: bool, **options: Any) -
     flags = from_flags((f"--{name}", name, options[name]) for name in ("model", "revision"))
     config, _ = take_configuration(options, flags)
     params = SamplingParams(**{name: options[name] for name in _SAMPLING})
-    if config.settings.generation_config != "auto":
+    if not config.settings.has_sampling_defaults:
         params = params.greedy_unless_asked()
     prompt = whole_prompt(text, prompt)
 

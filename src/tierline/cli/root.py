@@ -4,7 +4,17 @@ import click
 
 from tierline.version import __version__
 
-_COMMANDS = ["bench", "cache", "config", "deploy", "generate", "launch", "serve"]
+_COMMANDS = [
+    "bench",
+    "cache",
+    "chat",
+    "config",
+    "deploy",
+    "generate",
+    "launch",
+    "run-batch",
+    "serve",
+]
 _CONTEXT = {
     "token_normalize_func": lambda token: token.replace("_", "-"),
     "help_option_names": ["-h", "--help"],
@@ -22,7 +32,8 @@ class _Root(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = vars(importlib.import_module(f"tierline.cli.{cmd_name}"))[cmd_name]
+        name = cmd_name.replace("-", "_")
+        command: click.Command = vars(importlib.import_module(f"tierline.cli.{name}"))[name]
         return command
 
 

@@ -1,9 +1,8 @@
 """`tierline serve`."""
 
+import json
 import os
 import re
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,9 +10,7 @@ from click.core import ParameterSource
 
 from tierline.cli.options import (
     Command,
-    F,
     Number,
-    from_flags,
     setting_options,
     take_config_file,
     take_configuration,
@@ -24,18 +21,23 @@ from tierline.cli.serve_flags import (
     setting_value,
     take_foreign_flags,
 )
+from tierline.cli.server_options import (
+    origins,
+    read_template_options,
+    request_options,
+    root_path,
+    server_option,
+    size,
+)
 from tierline.config.resolve import Assignment, from_document
-from tierline.config.sizes import parse_size
 from tierline.config.step_time import SERVER_STEP_TIME
 from tierline.config.yaml_input import read_yaml_mapping
-from tierline.errors import InputError, shown
+from tierline.errors import InputError
 from tierline.logs import LEVELS, show_logs
 from tierline.server.options import ServerOptions
-from tierline.text.chat import check_syntax
-from tierline.textfile import read_text
 
 _KEY_VARIABLES = "TIERLINE_API_KEY", "VLLM_API_KEY"
-_LISTS = "--api-key", "--served-model-name"
+_LISTS = "--api-key", "--served-model-name", "--allowed-origins"
 _SECONDS = Number(0, 1e6, min_open=True)
 
 
@@ -65,18 +67,6 @@ def _plain(flag: str) -> str:
     return flag.replace("_", "-")
 
 
-def _server_option(name: str, meaning: str, *spellings: str, **details: Any) -> Callable[[F], F]:
-    if not details.get("multiple"):
-        details.setdefault("default", SERVER_DEFAULTS[name])
-    return click.option(f"--{name}", *spellings, name, help=meaning, **details)
-
-
-def _size(text: str) -> int:
-    if (size := parse_size(text)) < 1024:
-        raise ValueError("it is under 1KiB; give a unit, as in 4MiB")
-    return size
-
-
 def _take_option(context: click.Context, options: dict[str, Any], name: str, value: Any) -> None:
     """Sets one of the server's own options from a file, unless a flag has set it."""
     parameter = next(one for one in context.command.params if one.name == name)
@@ -85,6 +75,8 @@ def _take_option(context: click.Context, options: dict[str, Any], name: str, val
         raise InputError(f"{name} is empty or not text; put it in quotes")
     if value is None or context.get_parameter_source(name) is not ParameterSource.DEFAULT:
         return
+    if name == "default_chat_template_kwargs" and isinstance(value, dict):
+        value = json.dumps(value, default=str)
     values = value if parameter.multiple and isinstance(value, list) else [value]
     if any(isinstance(one, dict | list) for one in values):
         raise InputError(f"{name} should be a single value")
@@ -124,41 +116,35 @@ def _api_keys(given: tuple[str, ...]) -> tuple[str, ...]:
     return keys
 
 
-def _template(given: str | None) -> str | None:
-    if given is None:
-        return None
-    inline = "{{" in given or "{%" in given
-    source = given if inline else read_text(Path(given).expanduser(), 1 << 20)
-    origin = "--chat_template" if inline else given
-    if "messages" not in source:
-        raise InputError(f"{origin} is not a chat template: it never reads `messages`")
-    check_syntax(source, origin)
-    return source
-
-
 @click.command(cls=_Serve)
 @click.argument("name", metavar="[MODEL]", required=False)
-@_server_option("host", "The address to listen on.")
-@_server_option("port", "0 takes a free one.", type=click.IntRange(0, 65535))
-@_server_option(
-    "served_model_name", "The name in the API, if not MODEL. May be repeated.", multiple=True
+@server_option("host", "The address to listen on.")
+@server_option("port", "0 takes a free one.", type=click.IntRange(0, 65535))
+@request_options
+@server_option("api_key", f"Guards all but /health. Or set {_KEY_VARIABLES[0]}.", multiple=True)
+@server_option("public_metrics", "Serve /metrics without the key.", is_flag=True)
+@server_option(
+    "allowed_origins", "Web pages from here may call the server. May be repeated.", multiple=True
 )
-@_server_option("api_key", f"Guards all but /health. Or set {_KEY_VARIABLES[0]}.", multiple=True)
-@_server_option("public_metrics", "Serve /metrics without the key.", is_flag=True)
-@_server_option("chat_template", "A Jinja file, or its text, in place of the model's.")
-@_server_option("ssl_certfile", "Serve HTTPS with this certificate.")
-@_server_option("ssl_keyfile", "The certificate's key.")
-@_server_option("max_body_size", "Of a request.", type=_size, default="4MiB", metavar="SIZE")
-@_server_option(
+@server_option("root_path", "The prefix under which a proxy serves the routes.")
+@server_option(
+    "response_store_size",
+    "Memory for stored responses.",
+    type=size,
+    default="64MiB",
+    metavar="SIZE",
+)
+@server_option("ssl_certfile", "Serve HTTPS with this certificate.")
+@server_option("ssl_keyfile", "The certificate's key.")
+@server_option(
     "max_queued_requests", "Choices that may wait beyond a full batch.", type=click.IntRange(0)
 )
-@_server_option("max_logprobs", "The most that are listed for a token.", type=click.IntRange(0))
-@_server_option(
+@server_option(
     "client_timeout", "Seconds that a client may take to send, or not read.", type=_SECONDS
 )
-@_server_option("stall_timeout", "Seconds without a step after which /health fails.", type=_SECONDS)
-@_server_option("shutdown_timeout", "Seconds that open requests get.", type=Number(0, 1e6))
-@_server_option(
+@server_option("stall_timeout", "Seconds without a step after which /health fails.", type=_SECONDS)
+@server_option("shutdown_timeout", "Seconds that open requests get.", type=Number(0, 1e6))
+@server_option(
     "disable_log_requests",
     "Log no line for each.",
     "--disable_uvicorn_access_log",
@@ -170,7 +156,7 @@ def _template(given: str | None) -> str | None:
 @foreign_options
 @click.pass_context
 def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
-    """Serve a model over OpenAI's HTTP API.
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs.
 
     The KV cache has up to three tiers, which keep prompts that the server has seen so that it need
     not compute them again. --kv_cache_memory_bytes sizes the first, --host_cache_size adds one in
@@ -178,16 +164,16 @@ def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
 
     Each top-level setting is a flag too, also by its name in vLLM or trtllm-serve.
     """
-    if name and options["model"] not in (None, name):
-        raise InputError(f"there are two models, {shown(name)} and --model; give one")
     from_file = _take_from_file(context, options)
     show_logs(options.pop("log_level"))
-    flags = take_foreign_flags(options) + from_flags([("MODEL", "model", name)])
+    flags = take_foreign_flags(options, name)
     config, _ = take_configuration(options, flags, from_file)
     if config.settings.max_step_time == "auto":
         config = config.with_values({"max_step_time": SERVER_STEP_TIME}, "default for the server")
     options["api_key"] = _api_keys(options["api_key"])
-    options["chat_template"] = _template(options["chat_template"])
+    read_template_options(options)
+    options["allowed_origins"] = origins(options["allowed_origins"])
+    options["root_path"] = root_path(options["root_path"])
     options["served_model_name"] = options["served_model_name"] or (str(config.settings.model),)
 
     from tierline.server import lifecycle  # slow to import, and no use to --help

@@ -12,7 +12,7 @@ from tierline.config.fields import types_of
 from tierline.config.names import ALIASES, FIELDS
 from tierline.config.resolve import Assignment
 from tierline.config.yaml_input import parse_yaml
-from tierline.errors import InputError
+from tierline.errors import InputError, shown
 from tierline.server.options import ServerOptions
 
 SERVER_DEFAULTS = {field.name: field.default for field in dataclasses.fields(ServerOptions)}
@@ -38,6 +38,9 @@ _IN_HELP = {
     "block_size",
     "enable_prefix_caching",
     "generation_config",
+    "override_generation_config",
+    "tool_call_parser",
+    "reasoning_parser",
     "kernel_target",
     "scheduling_policy",
     "long_prefill_token_threshold",
@@ -71,8 +74,10 @@ def setting_value(flag: str, given: Any) -> Any:
     return parse_yaml(given, f"--{flag}").value if given.startswith(("{", "[")) else given
 
 
-def take_foreign_flags(options: dict[str, Any]) -> list[Assignment]:
-    """Removes the values of `foreign_options` from a command's options."""
+def take_foreign_flags(options: dict[str, Any], model: str | None) -> list[Assignment]:
+    """Removes the values of `foreign_options` from a command's options. `model` is its argument."""
+    if model and options["model"] not in (None, model):
+        raise InputError(f"there are two models, {shown(model)} and --model; give one")
     assignments = from_flags(
         (f"--{flag}", name, setting_value(flag, options.pop(flag)))
         for flag, name in _SETTINGS.items()
@@ -82,4 +87,4 @@ def take_foreign_flags(options: dict[str, Any]) -> list[Assignment]:
     for new in (*others, *assignments):
         if str((old := first.setdefault(new.name, new)).value) != str(new.value):
             raise InputError(f"{old.origin} and {new.origin} both set {new.name}; keep one")
-    return assignments
+    return assignments + from_flags([("MODEL", "model", model)])

@@ -131,7 +131,9 @@ class ForeignFields(Block):
     num_serve_frontends: int = not_applied(1, RUNTIME, gt=0)
     garbage_collection_gen0_threshold: int = not_applied(20000, RUNTIME)
     env_overrides: Options = not_applied(None, "set environment variables before Tierline starts")
-    guided_decoding_backend: str | None = not_applied(None, "the server always uses llguidance")
+    guided_decoding_backend: str | None = not_applied(
+        None, "structured output always uses llguidance"
+    )
     enable_resource_governor: bool = not_applied(False, RUNTIME)
     disable_mm_encoder: bool = not_applied(False, NO_ENCODER)
     encoder_max_batch_size: int | None = not_applied(None, NO_ENCODER)
@@ -186,6 +188,5 @@ class ForeignFields(Block):
     gather_generation_logits: bool = refused("logits are not returned (ask for logprobs)", False)
     batched_logits_processor: Any = refused(NO_HOOKS)
     post_processor_hook: Any = refused(NO_HOOKS)
-    reasoning_parser: Any = refused("reasoning is not split from the answer")
     mm_encoder_only: bool = refused(NO_IMAGES, False)
     encode_only: bool = refused(NO_IMAGES, False)

@@ -51,6 +51,7 @@ ALIASES = {
     "max_cudagraph_capture_size": "cuda_graph_config.max_batch_size",
     # TensorRT-LLM's flags, which its files use too.
     "hf_revision": "revision",
+    "tool_parser": "tool_call_parser",
     "tp_size": "tensor_parallel_size",
     "pp_size": "pipeline_parallel_size",
     "cp_size": "context_parallel_size",

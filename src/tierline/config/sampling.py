@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, ValidationError, field_validator, mo
 
 from tierline.config.fields import Block, describe, refused, setting
 from tierline.config.foreign import NO_BEAMS
+from tierline.config.structured_outputs import StructuredOutputsParams
 from tierline.errors import InputError
 
 
@@ -49,6 +50,15 @@ class SamplingParams(Block):
     stop_token_ids: list[NonNegativeInt] = setting([], "Tokens that end the output.")
     end_id: int | None = setting(None, "Replaces the model's end tokens; -1 for none.", ge=-1)
     ignore_eos: bool = setting(False, "Go on past the end tokens.")
+    bad_words: list[Annotated[str, Field(min_length=1)]] = setting(
+        [], "Words that the output may not hold, in the tokens that usually spell them."
+    )
+    structured_outputs: StructuredOutputsParams | None = setting(
+        None, "Holds the output to a JSON schema, a regular expression, a choice or a grammar."
+    )
+    thinking_token_budget: int | None = setting(
+        None, "The most tokens of reasoning, after which the model has to answer.", ge=0
+    )
     logprobs: int | None = setting(
         None,
         "Return the log-probability of each generated token, and of this many of the likeliest"
@@ -63,6 +73,10 @@ class SamplingParams(Block):
     use_beam_search: bool = refused(NO_BEAMS, False)
 
     def __init__(self, /, **values: Any) -> None:
+        if (older := values.pop("guided_decoding", None)) is not None:  # TensorRT-LLM's name
+            if values.get("structured_outputs") is not None:
+                raise InputError("guided_decoding and structured_outputs are the same; give one")
+            values["structured_outputs"] = older
         try:
             # Leaving None out lets the checkpoint's defaults apply to it.
             super().__init__(
@@ -76,7 +90,7 @@ class SamplingParams(Block):
         asked = self.model_fields_set & {"temperature", "top_k", "top_p", "min_p"}
         return self if asked else self.model_copy(update={"temperature": 0.0})
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
     def _accept_one(cls, value: Any) -> Any:
         if isinstance(value, Set):
@@ -94,4 +108,6 @@ class SamplingParams(Block):
             raise ValueError(f"min_tokens ({self.min_tokens}) is over max_tokens; raise max_tokens")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True")
+        if self.structured_outputs and (self.ignore_eos or self.min_tokens):
+            raise ValueError("structured output ends by itself, so drop ignore_eos and min_tokens")
         return self

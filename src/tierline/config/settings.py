@@ -13,6 +13,7 @@ from tierline.config.foreign import (
     ForeignMoeFields,
     ForeignSchedulerFields,
 )
+from tierline.config.parsers import ReasoningParser, ToolCallParser
 from tierline.config.sizes import GIB, Size
 from tierline.config.speculation import SpeculativeConfig
 from tierline.config.step_time import parse_step_time
@@ -209,6 +210,17 @@ class Settings(VllmFields, ForeignFields):
         "auto takes sampling defaults from generation_config.json; the others take only its end"
         " tokens.",
     )
+    override_generation_config: dict[str, Any] | None = setting(
+        None,
+        'Sampling defaults that win over those, such as {"temperature": 0.6}. max_new_tokens is the'
+        " default of max_tokens.",
+    )
+    tool_call_parser: ToolCallParser = setting(
+        "auto", "The format of the model's tool calls. auto finds it in the checkpoint's templates."
+    )
+    reasoning_parser: ReasoningParser = setting(
+        "auto", "The format of its reasoning, likewise. With none, reasoning stays in the answer."
+    )
     seed: int | None = setting(
         None, "Seeds dummy weights, and requests that have no seed of their own.", ge=0
     )
@@ -341,6 +353,13 @@ class Settings(VllmFields, ForeignFields):
     def expected_method(self) -> str | None:
         """How the user says that the checkpoint is quantised."""
         return None if self.rounding else self.quantization
+
+    @property
+    def has_sampling_defaults(self) -> bool:
+        """If not, the commands are greedy unless they are asked to sample."""
+        overridden = (self.override_generation_config or {}).keys()
+        filters = {"temperature", "top_k", "top_p", "min_p"}
+        return self.generation_config == "auto" or not filters.isdisjoint(overridden)
 
     @property
     def has_priorities(self) -> bool:

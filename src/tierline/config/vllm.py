@@ -21,7 +21,6 @@ _RUNTIME = "it tunes vLLM's own way of running a model"
 _HOST_TIER = "kv_cache_config.host_cache_size sizes the host tier"
 _ALWAYS = "the server always does that"
 _SERVER = "it is an option of `tierline serve`, as a flag or in its --config file"
-_TAGS_ONLY = "tool calls are read as JSON in <tool_call> tags"
 _TEXT_ONLY = "only text is generated"
 _OVERRIDE = "config.json is overridden through model_kwargs"
 
@@ -74,7 +73,7 @@ class VllmFields(Block):
     served_model_name: Any = noticed(_SERVER)
     max_logprobs: Any = noticed(_SERVER)
     api_server_count: int = noticed("one process serves", 1)
-    root_path: Any = noticed("have the proxy strip its prefix", "")
+    root_path: Any = noticed(_SERVER, "")
     uvicorn_log_level: Any = noticed("--log_level sets what is logged")
     max_log_len: Any = noticed("prompts are never logged")
     enable_log_requests: bool | None = noticed(
@@ -97,14 +96,11 @@ class VllmFields(Block):
     rope_scaling: Any = refused(_OVERRIDE)
     rope_theta: Any = refused(_OVERRIDE)
     disable_sliding_window: bool = refused(_OVERRIDE, False)
-    override_generation_config: Any = refused("give sampling parameters with each request")
     logprobs_mode: str = refused("log-probabilities are the model's own", "raw_logprobs")
     logits_processors: Any = refused(NO_HOOKS)
     worker_cls: Any = refused(NO_HOOKS, "auto")
     lora_modules: Any = refused(NO_LORA)
     num_speculative_tokens: Any = refused(NO_SPECULATION)
-    tool_call_parser: str = refused(_TAGS_ONLY, "hermes")
-    tool_parser: str = refused(_TAGS_ONLY, "qwen3")
     chat_template_content_format: str = refused(
         "a template gets content as a string", "auto", "string"
     )

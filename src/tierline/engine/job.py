@@ -13,7 +13,9 @@ from tierline.config.sampling import SamplingParams
 from tierline.core.plan import Span
 from tierline.core.request import Request
 from tierline.engine.penalties import Penalties, adjustments
+from tierline.engine.thinking_budget import ThinkingBudget
 from tierline.outputs import FinishReason
+from tierline.text.bad_words import BadWords
 from tierline.text.grammar.compiler import Guide
 
 
@@ -33,6 +35,8 @@ class Job:
     # Called on the engine's thread. Returning True ends the job, with no further update.
     listener: Callable[[Update], bool]
     guide: Guide | None = None
+    bad_words: BadWords | None = None
+    thinking_budget: ThinkingBudget | None = None
     queued_ns: int = field(default_factory=time.perf_counter_ns)
     started_ns: int | None = None  # when its first step began
     _biases: NDArray[np.void] | None = None
@@ -65,6 +69,8 @@ class Job:
     ) -> Draw:
         """The draw that there would be if these drafts were the request's next tokens."""
         params = self.params
+        if self.thinking_budget:
+            mask = self.thinking_budget.narrowed(mask, drafts, vocab_size)
         return Draw(
             row=row,
             logprobs=_list_length(params.logprobs, vocab_size),
@@ -87,6 +93,10 @@ class Job:
             parts.append(self._biases)
         if len(request.tokens) + len(drafts) - request.prompt_length < params.min_tokens:
             parts.append(adjustments(np.fromiter(request.stop_tokens, np.int32), 1, -np.inf))
+        if self.bad_words:
+            start = max(request.prompt_length, len(request.tokens) - self.bad_words.context)
+            if banned := self.bad_words.banned_after([*request.tokens[start:], *drafts]):
+                parts.append(adjustments(np.fromiter(banned, np.int32), 1, -np.inf))
         return np.concatenate(parts) if parts else None
 
 

@@ -17,7 +17,8 @@ from tierline.engine.speculation.speculator import Speculator
 from tierline.storage import disk
 
 _NO_TOKEN = (
-    "no token could be chosen: the model's logits are not finite, or min_tokens bans every token"
+    "no token could be chosen: the model's logits are not finite, or min_tokens or bad_words bans"
+    " every token"
 )
 
 

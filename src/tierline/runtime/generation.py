@@ -10,9 +10,12 @@ from typing import Any
 
 from tierline.core.request import Request
 from tierline.engine.job import Job, Update
+from tierline.engine.thinking_budget import ThinkingBudget
 from tierline.outputs import RequestOutput
 from tierline.runtime.completion import Completion, Offsets
 from tierline.runtime.request import ChoiceObserver, GenerationRequest
+from tierline.text.bad_words import BadWords
+from tierline.text.chat.thinking import ReasoningWatch
 from tierline.text.detokenizer import Detokenizer
 from tierline.text.tokenizer import Tokenizer
 
@@ -33,19 +36,23 @@ class Generation:
         stream_interval: int,
         abort: Callable[[Sequence[int]], None],
         refusal: str | None,
+        bad_words: BadWords | None,
+        reasoning: ReasoningWatch | None,
     ) -> None:
         """`Runtime.prepare` makes it."""
-        params, make_check = request.params, request.make_stop_check
+        params, turn = request.params, request.turn
+        make_check, kept = (turn.make_stop_check, turn.markers.values()) if turn else (None, ())
         self.request_id = choices[0].id
         self._request, self._choices, self._seeds = request, choices, seeds
         self._abort, self._refusal = abort, refusal
+        self._bad_words, self._reasoning = bad_words, reasoning
         self._interval = stream_interval if request.streaming else None
         self._changed = threading.Condition()
         self._version = 0  # counts the outputs that readers were told of
         self._wakers = [request.on_progress] if request.on_progress else []
         self._open = params.n
         tokenizer, skip = tokenizer if params.detokenize else None, params.skip_special_tokens
-        at_start = Detokenizer(tokenizer, request.tokens, skip) if tokenizer else None
+        at_start = Detokenizer(tokenizer, request.tokens, skip, kept) if tokenizer else None
         self._completions = [
             Completion(i, params, tokenizer, copy.copy(at_start), make_check and make_check())
             for i in range(params.n)
@@ -124,6 +131,9 @@ class Generation:
         for index, (choice, seed) in enumerate(zip(self._choices, self._seeds, strict=True)):
             guide = request.guides[index] if request.guides else None
             job = Job(choice, request.params, seed, partial(self._on_update, index), guide)
+            job.bad_words = self._bad_words
+            if self._reasoning and (budget := request.params.thinking_token_budget) is not None:
+                job.thinking_budget = ThinkingBudget(self._reasoning, budget, choice)
             if request.make_observer:
                 _attach(request.make_observer(), job)
             if self._refusal:

@@ -2,13 +2,15 @@
 
 import logging
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tierline.config.sampling import SamplingParams
 from tierline.config.settings import Settings
-from tierline.errors import InputError
+from tierline.errors import InputError, shown
 from tierline.model.decoder import record, tables
 from tierline.model.families import spec_from_config
 from tierline.model.huggingface.overrides import idle_overrides
@@ -16,6 +18,9 @@ from tierline.model.huggingface.quantization import stated_quantization
 from tierline.model.program import Program
 from tierline.model.spec import ModelSpec
 from tierline.runtime.model_info import ModelInfo, end_tokens_of
+from tierline.text.bad_words import BadWords
+from tierline.text.chat.turns import Chat
+from tierline.text.grammar.token_table import TokenTable
 from tierline.weights.checkpoint import Checkpoint
 from tierline.weights.dummy import DummyWeights
 from tierline.weights.model_files import open_checkpoint
@@ -25,6 +30,7 @@ from tierline.weights.tying import hold_equal_values
 logger = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_OVERRIDE_KEYS = ("presence_penalty", "frequency_penalty", "max_new_tokens")
 _DUMMY_NOTICE = (
     "Dummy weights are not in the checkpoint's quantised format, so their speed and size differ"
     " from its own; set quantization to int8 or int4 to come nearer"
@@ -101,6 +107,18 @@ def _cache_scales(checkpoint: Checkpoint) -> Iterator[tuple[int, tuple[float, fl
         yield layer, (keys, values)
 
 
+def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As sampling parameters. max_new_tokens is a default, and no cap."""
+    values = {"max_tokens" if key == "max_new_tokens" else key: v for key, v in given.items()}
+    try:
+        if unknown := given.keys() - {*_SAMPLING_KEYS, *_OVERRIDE_KEYS}:
+            known = ", ".join((*_SAMPLING_KEYS, *_OVERRIDE_KEYS))
+            raise InputError(f"{shown(min(unknown))} is not one of {known}")
+        return SamplingParams(**values).model_dump(exclude_unset=True)
+    except InputError as error:
+        raise InputError(f"override_generation_config: {error}") from None
+
+
 class Model(ModelInfo):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -115,6 +133,28 @@ class Model(ModelInfo):
                 self.sampling_defaults = SamplingParams(**stated).model_dump(exclude_unset=True)
             except InputError as error:
                 raise InputError(f"{settings.model}: generation_config.json: {error}") from None
+        self.sampling_defaults |= _overrides(settings.override_generation_config or {})
+        self._parsers = settings.tool_call_parser, settings.reasoning_parser
+        # Requests mostly repeat these, which take a moment to work out.
+        self.bad_words = lru_cache(maxsize=16)(self._find_bad_words)
+        self._token_table: TokenTable | None = None
+        self._building = threading.Lock()
+
+    def chat(self, template: str | None = None, values: Mapping[str, Any] | None = None) -> Chat:
+        """`template` replaces the checkpoint's, and `values` are defaults for its variables."""
+        return Chat(self.require_tokenizer("chat"), template, *self._parsers, values)
+
+    def token_table(self) -> TokenTable:
+        """Takes a moment, the first time."""
+        tokenizer = self.require_tokenizer("structured output, or logprobs,")
+        with self._building:
+            self._token_table = self._token_table or TokenTable.of(
+                tokenizer, self.vocab_size, self.end_tokens
+            )
+            return self._token_table
+
+    def _find_bad_words(self, words: tuple[str, ...]) -> BadWords:
+        return BadWords(self.require_tokenizer("bad_words"), words, self.vocab_size)
 
     def _read_config(self) -> tuple[dict[str, Any], str]:
         return self.repository.read_config()
@@ -158,6 +198,10 @@ class Model(ModelInfo):
             self.checked_tokens([params.end_id], "end_id")
         if params.stop:
             self.require_tokenizer("a stop string")
+        if params.bad_words:
+            self.bad_words(tuple(params.bad_words))
+        if params.thinking_token_budget is not None:
+            self.require_tokenizer("thinking_token_budget")
         given = params.model_fields_set
         unset = {key: value for key, value in self.sampling_defaults.items() if key not in given}
         return params.model_copy(update=unset, deep=True)

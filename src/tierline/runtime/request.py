@@ -11,6 +11,7 @@ from tierline.config.sampling import SamplingParams
 from tierline.core.request import Request
 from tierline.core.retention import Claim, Retention
 from tierline.outputs import FinishReason
+from tierline.text.chat.turns import Turn
 from tierline.text.grammar.compiler import Guide
 
 
@@ -39,10 +40,8 @@ class GenerationRequest:
     priority: int = 0  # lower is more urgent; see `Runtime.check_priority`
 
     guides: Sequence[Guide] = ()  # for structured output, one for each choice
-    # These two are called once for each choice. A stop check takes each new piece of the choice's
-    # text, and says whether it is to stop there.
-    make_stop_check: Callable[[], Callable[[str], bool]] | None = None
-    make_observer: Callable[[], ChoiceObserver] | None = None
+    turn: Turn | None = None  # if the prompt is a conversation's
+    make_observer: Callable[[], ChoiceObserver] | None = None  # called once for each choice
 
 
 def _claim(priority: int, milliseconds: float | None) -> Claim:

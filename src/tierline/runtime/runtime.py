@@ -76,6 +76,9 @@ class Runtime:
     def prepare(self, request: GenerationRequest) -> Generation:
         """Does the caller's share of the work. Nothing runs until `submit`."""
         settings, params = self.loaded.settings, request.params
+        reasoning = request.turn.reasoning if request.turn else None
+        if params.thinking_token_budget is not None and not request.turn:
+            reasoning = self.model.chat().watch_after(request.tokens)
         shares = request.use_cache and settings.kv_cache_config.enable_block_reuse
         choices = scheduler_requests(
             request,
@@ -92,6 +95,8 @@ class Runtime:
             stream_interval=settings.stream_interval,
             abort=self._thread.abort,
             refusal=self.refusal(len(request.tokens), max(1, params.min_tokens)),
+            bad_words=self.model.bad_words(tuple(params.bad_words)) if params.bad_words else None,
+            reasoning=reasoning,
         )
 
     def submit(self, generations: Sequence[Generation]) -> None:

@@ -2,31 +2,39 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from array import array
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from tierline.config.sampling import SamplingParams
 from tierline.errors import TierlineError
+from tierline.runtime import GenerationRequest
+from tierline.server.endpoints import ENDPOINTS, Endpoint
 from tierline.server.errors import ApiError, client_left, json_response
-from tierline.server.middleware import HEALTH_PATH, METRICS_PATHS, RequestMiddleware
-from tierline.server.openai import schemas
-from tierline.server.parsing import R, parse, read_body
-from tierline.server.preprocess import PreparedRequest, is_quick
-from tierline.server.service import Service
+from tierline.server.middleware import (
+    HEALTH_PATH,
+    METRICS_PATHS,
+    REQUEST_ID,
+    RequestMiddleware,
+    error_response,
+)
+from tierline.server.parsing import read_body
+from tierline.server.reply import Reply
+from tierline.server.service import Caller, Service
 from tierline.server.streaming import GenerationResponse
 from tierline.version import __version__
 
 T = TypeVar("T")
 
-# A body up to this size is prepared on the event loop, where it cannot wait behind a large one.
-_SMALL_BODY = 1 << 13
-# Tokenising takes up to 500 times a text's size in memory, so bodies over this take turns.
-_LARGE_BODY = 1 << 18
+# The cause may name hosts and files, and /health needs no key.
+_UNHEALTHY = "the engine is dead, stalled or shutting down"
 
 
 async def _unless_client_leaves(http: Request, work: "asyncio.Future[T]") -> T:
@@ -43,48 +51,86 @@ async def _unless_client_leaves(http: Request, work: "asyncio.Future[T]") -> T:
     return work.result()
 
 
-async def _preprocess(
-    service: Service, http: Request, kind: type[R], prepare: Callable[[R], T]
-) -> T:
-    body, loop = await read_body(http, service.options), asyncio.get_running_loop()
-    if len(body) > _SMALL_BODY:
-        worker = service.bulk_worker if len(body) > _LARGE_BODY else service.medium_worker
-        work = loop.run_in_executor(worker, lambda: prepare(parse(body, kind)))
-    elif is_quick(request := parse(body, kind)):
-        return prepare(request)
-    else:
-        work = loop.run_in_executor(None, prepare, request)
-    return await _unless_client_leaves(http, work)
-
-
 def _add_posts(app: FastAPI, service: Service) -> dict[str, Any]:
     """Returns the schemas that the routes refer to."""
-    components: dict[str, Any] = {}
+    kinds = [endpoint.kind for endpoint in ENDPOINTS.values()]
+    template = "#/components/schemas/{name}"
+    schemas, components = msgspec.json.schema_components(kinds, ref_template=template)
 
-    def add(path: str, kind: type[R], prepare: Callable[[R], Any]) -> None:
+    def add(path: str, endpoint: Endpoint, schema: dict[str, Any]) -> None:
         async def handle(http: Request) -> Response:
-            result = await _preprocess(service, http, kind, prepare)
-            if not isinstance(result, PreparedRequest):
+            body = await read_body(http, service.options)
+            result = endpoint.prepare(Caller(service, http.state.owner), body)
+            if isinstance(result, asyncio.Future):
+                result = await _unless_client_leaves(http, result)
+            if not isinstance(result, Reply):
                 return json_response(result)
-            http.state.slots.hold(result.choices)
-            return GenerationResponse(service, result, http.state.arrived_ns)
+            http.state.slots.hold(result.prepared.choices)
+            return GenerationResponse(service, result, http.state.log)
 
-        [schema], used = msgspec.json.schema_components(
-            [kind], ref_template="#/components/schemas/{name}"
-        )
-        components.update(used)
-        used[kind.__name__]["properties"]["model"] = {"enum": service.options.served_model_name}
+        names = service.options.served_model_name
+        components[endpoint.kind.__name__]["properties"]["model"] = {"enum": names}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
-        app.post(path, name=prepare.__name__, openapi_extra={"requestBody": body})(handle)
+        name = endpoint.translate.__name__
+        app.post(path, name=name, openapi_extra={"requestBody": body})(handle)
 
-    add("/v1/completions", schemas.CompletionRequest, service.preprocessor.completion)
-    add("/v1/chat/completions", schemas.ChatRequest, service.preprocessor.chat)
-    add("/tokenize", schemas.TokenizeRequest, service.preprocessor.tokenize)
-    add("/detokenize", schemas.DetokenizeRequest, service.preprocessor.detokenize)
+    for (path, endpoint), schema in zip(ENDPOINTS.items(), schemas, strict=True):
+        add(path, endpoint, schema)
     return components
 
 
-def _add_gets(app: FastAPI, service: Service) -> None:
+def _add_stored_responses(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{id}")
+    async def stored_response(id: str, http: Request) -> Response:
+        if http.query_params.get("stream") not in (None, "false"):
+            raise ApiError("stream is not supported: a stored response comes whole", "stream")
+        http.state.slots.hold(1)
+        body = service.responses.find(http.state.owner, id).response
+        return Response(body, media_type="application/json")
+
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(id: str, http: Request) -> Response:
+        service.responses.remove(http.state.owner, id)
+        return json_response({"id": id, "object": "response", "deleted": True})
+
+
+def _add_operations(app: FastAPI, service: Service) -> None:
+    @app.get(HEALTH_PATH)
+    @app.head(HEALTH_PATH, include_in_schema=False)
+    @app.get("/ping", name="ping")
+    @app.api_route("/ping", methods=["HEAD", "POST"], include_in_schema=False)
+    async def health() -> Response:
+        if service.trouble():
+            raise ApiError(_UNHEALTHY, status=503)
+        return Response()
+
+    @app.get("/health_generate")
+    async def health_generate(http: Request) -> Response:
+        service.admit(http.state.slots)
+        params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+        request = GenerationRequest(array("i", [0]), params, use_cache=False)
+        generation = service.runtime.prepare(request)
+        service.runtime.submit([generation])
+        await read_body(http, service.options)
+        output = await _unless_client_leaves(http, asyncio.ensure_future(generation))
+        if output.outputs[0].finish_reason not in ("stop", "length"):
+            raise ApiError(output.error or _UNHEALTHY, status=503)
+        return Response()
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        await asyncio.to_thread(service.runtime.reset_prefix_cache)
+        return Response()
+
+    async def metrics() -> Response:
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    for path in METRICS_PATHS:
+        app.get(path)(metrics)
+        app.head(path, include_in_schema=False)(metrics)
+
+
+def _add_descriptions(app: FastAPI, service: Service) -> None:
     facts = {
         "object": "model",
         "created": int(time.time()),
@@ -101,29 +147,16 @@ def _add_gets(app: FastAPI, service: Service) -> None:
     async def model(name: str) -> Response:
         return json_response({"id": service.preprocessor.model_name(name), **facts})
 
-    @app.get(HEALTH_PATH)
-    @app.head(HEALTH_PATH, include_in_schema=False)
-    async def health() -> Response:
-        # The cause may name hosts and files, and this route needs no key.
-        if service.trouble():
-            raise ApiError("the engine is dead, stalled or shutting down", status=503)
-        return Response()
-
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": __version__})
 
-    async def metrics() -> Response:
-        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-    for path in METRICS_PATHS:
-        app.get(path)(metrics)
-
 
 async def _error_response(http: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return ApiError.of(error).response()
-    response = ApiError(f"{error.detail}; see /openapi.json", status=error.status_code).response()
+        return error_response(http.scope, ApiError.of(error))
+    refusal = ApiError(f"{error.detail}; see /openapi.json", status=error.status_code)
+    response = error_response(http.scope, refusal)
     response.headers.update(error.headers or {})
     return response
 
@@ -133,8 +166,17 @@ def build_app(service: Service) -> ASGIApp:
     app = FastAPI(title="Tierline", version=__version__, docs_url=None, redoc_url=None)
     for kind in (ApiError, TierlineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
-    components = _add_posts(app, service)
-    _add_gets(app, service)
+    components, options = _add_posts(app, service), service.options
+    for add_routes in _add_stored_responses, _add_descriptions, _add_operations:
+        add_routes(app, service)
     description = app.openapi()
     description.setdefault("components", {}).setdefault("schemas", {}).update(components)
-    return RequestMiddleware(app, service, set(description["paths"]))
+    if options.root_path:
+        description["servers"] = [{"url": options.root_path}]
+    guarded = RequestMiddleware(app, service, [r for r in app.routes if isinstance(r, Route)])
+    if not options.allowed_origins:
+        return guarded
+    # Outermost, since a browser sends no key when it asks what is allowed.
+    return CORSMiddleware(
+        guarded, options.allowed_origins, ["*"], ["*"], expose_headers=[REQUEST_ID, "retry-after"]
+    )

@@ -1,6 +1,7 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape and in Anthropic's."""
 
 import logging
+import re
 import traceback
 from typing import Any
 
@@ -13,6 +14,9 @@ logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+# Whatever a message repeats of a request follows a colon, or is in quotes.
+_BEFORE_QUOTED = re.compile(r"""(?:(?!: |(?<!\w)['"]).)*""")
 
 
 class ApiError(Exception):
@@ -33,13 +37,24 @@ class ApiError(Exception):
         logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
         return cls("the server failed on this request; see its log", status=500)
 
+    @property
+    def loggable(self) -> str:
+        """The start of the message, which holds nothing of a prompt or a key."""
+        found = _BEFORE_QUOTED.match(str(self))
+        return (found[0].strip()[:200] if found else "") + (f" ({self.code})" if self.code else "")
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         fields = {"message": str(self), "type": _TYPES.get(self.status, kind)}
         return {"error": {**fields, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+    def response(self, path: str = "") -> Response:
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        return json_response(body, self.status, _HEADERS.get(self.status))
 
 
 def client_left() -> ApiError:

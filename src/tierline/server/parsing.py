@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import logging
 import re
 from typing import Any, TypeVar
 
@@ -11,42 +12,17 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from tierline.config.fields import did_you_mean, meant_name
-from tierline.config.foreign import NO_BEAMS, NO_IMAGES
 from tierline.errors import shown
 from tierline.server.errors import ApiError
-from tierline.server.openai.schemas import Request
 from tierline.server.options import MAX_CONTAINERS, MAX_NESTING, ServerOptions
+from tierline.server.schemas import Fields, Request
+
+logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Request)
 
-_OLD_TOOLS = "use tools and tool_choice"
-_USE_FORMAT = "use response_format"
-# Fields of features that we lack: the reason, and the values that ask for nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
-    "best_of": ("choices are not ranked; use n", 1),
-    "use_beam_search": (NO_BEAMS, False),
-    "length_penalty": (NO_BEAMS, 1),
-    "early_stopping": (NO_BEAMS, False),
-    "suffix": ("text is not filled in between two parts", ""),
-    "echo": ("only /v1/completions echoes", False),
-    "prompt_logprobs": ("use echo and logprobs on /v1/completions",),
-    "service_tier": ("there is one tier of service", "auto", "default"),
-    "store": ("nothing is stored", False),
-    "modalities": ("the output is text", ["text"]),
-    "audio": ("the output is text",),
-    "reasoning_effort": ("pass the template's own switch in chat_template_kwargs",),
-    "functions": (_OLD_TOOLS, []),
-    "function_call": (_OLD_TOOLS, "none"),
-    "guided_json": (_USE_FORMAT,),
-    "guided_regex": (f"{_USE_FORMAT}, whose schema may have a pattern",),
-    "guided_choice": (f"{_USE_FORMAT}, whose schema may have an enum",),
-    "guided_grammar": (_USE_FORMAT,),
-    "structured_outputs": (_USE_FORMAT,),
-    "chat_template": ("a request cannot bring a template; start the server with --chat-template",),
-    "continue_final_message": ("use /v1/completions to continue a text", False),
-}
-# The caller's own labels, which ask nothing of the reply.
-_LABELS = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "request_id"})
+_MOST_LOGGED_NAMES = 256
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,39}")
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
@@ -82,42 +58,71 @@ def excess_of(text: bytes) -> str | None:
     return None
 
 
-def _wanted(name: str, value: Any, kind: type[Request]) -> bool:
-    if name in kind.__struct_fields__:
-        return value is not None or name == "max_tokens"
-    if value is None or name in _LABELS:
-        return False
-    if name not in _LACKING:
-        effects = dict.fromkeys(_LACKING, False) | dict.fromkeys(kind.__struct_fields__, True)
-        hint = did_you_mean(meant_name(name[:100], effects))
-        raise ApiError(f"unknown field {shown(name)}{hint}", name[:100])
-    reason, *off_values = _LACKING[name]
-    if value not in off_values:
-        raise ApiError(f"{name} is not supported: {reason}", name)
-    return False
-
-
 def _complaint(error: msgspec.ValidationError) -> ApiError:
     text, _, path = str(error).partition(" - at `$.")
     path = path.removesuffix("`")
-    if re.fullmatch(r"messages\[\d+\]\.content\[\d+\]\.type", path):
-        text = f"only text parts are read; {NO_IMAGES}"
     if not path and (missing := re.search("`(\\w+)`", text)) and "missing" in text:
         return ApiError(f"{missing[1]} is missing", missing[1])
     return ApiError(f"{path or 'the body'}: {text[:300]}", path or None)
 
 
-def parse(body: bytes, kind: type[R]) -> R:
-    """Null stands for a field's default."""
-    if excess := excess_of(body):
-        raise ApiError(f"the body is {excess}")
-    try:
-        given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise ApiError(f"the body is not JSON in UTF-8: {error}") from None
-    if not isinstance(given, dict):
-        raise ApiError("the body should be a JSON object")
-    try:
-        return msgspec.convert({k: v for k, v in given.items() if _wanted(k, v, kind)}, kind)
-    except msgspec.ValidationError as error:
-        raise _complaint(error) from None
+def _hint(name: str, kind: type[Fields]) -> str:
+    effects = dict.fromkeys(kind.lacking, False) | dict.fromkeys(kind.__struct_fields__, True)
+    return did_you_mean(meant_name(name[:100], effects))
+
+
+class Parser:
+    """An unknown field is ignored, and named in the log once. With `strict`, it is refused."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict, self._logged = strict, set[str]()
+
+    def parse(self, body: bytes, kind: type[R]) -> R:
+        """Null stands for a field's default."""
+        if excess := excess_of(body):
+            raise ApiError(f"the body is {excess}")
+        try:
+            given = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise ApiError(f"the body is not JSON in UTF-8: {error}") from None
+        if not isinstance(given, dict):
+            raise ApiError("the body should be a JSON object")
+        given = {k: v for k, v in given.items() if v is not None or k == "max_tokens"}
+        self._check_others(given, kind, "")
+        try:
+            request = msgspec.convert(given, kind)
+        except msgspec.ValidationError as error:
+            raise _complaint(error) from None
+        self._check_within(given, request, "")
+        return request
+
+    def _check_within(self, given: dict[str, Any], read: Fields, path: str) -> None:
+        for name in given.keys() & read.__struct_fields__:
+            inner, raw = getattr(read, name), given[name]
+            if isinstance(inner, Fields):
+                inner, raw = [inner], [raw]
+            if isinstance(inner, list) and inner and isinstance(inner[0], Fields):
+                for one, fields in zip(inner, raw, strict=True):
+                    if one.hints is not None:
+                        self._check_others(fields, type(one), f"{path}{name}.")
+                        self._check_within(fields, one, f"{path}{name}.")
+
+    def _check_others(self, given: dict[str, Any], kind: type[Fields], path: str) -> None:
+        for name, value in given.items():
+            if value is None or name in kind.__struct_fields__ or name in (kind.hints or ()):
+                continue
+            if name in kind.lacking:
+                reason, *off_values = kind.lacking[name]
+                if value not in off_values:
+                    raise ApiError(f"{path}{name} is not supported: {reason}", path + name)
+            elif self._strict:
+                message = f"unknown field {shown(path + name)}{_hint(name, kind)}"
+                raise ApiError(message, (path + name)[:100])
+            elif len(self._logged) < _MOST_LOGGED_NAMES:
+                self._log(name, kind, path)
+
+    def _log(self, name: str, kind: type[Fields], path: str) -> None:
+        name = name if _PLAIN_NAME.fullmatch(name) else "*"  # anything else may be a prompt
+        if path + name not in self._logged:
+            self._logged.add(path + name)
+            logger.warning("The unknown field %s%s is ignored%s", path, name, _hint(name, kind))

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from tierline import machine
 from tierline.runtime import Runtime
 from tierline.server.errors import ApiError
 from tierline.server.metrics import Metrics
 from tierline.server.options import ServerOptions
+from tierline.server.parsing import Parser
 from tierline.server.preprocess import Preprocessor
+from tierline.server.responses.store import ResponseStore
 from tierline.text.grammar.compiler import Compiler
 
 SHUTTING_DOWN = "the server is shutting down"
@@ -25,6 +28,8 @@ class Service:
         lanes = max(1, len(machine.allowed_cpus()) // _CPUS_FOR_A_LANE)
         self.compiler = Compiler(lanes)
         self.preprocessor = Preprocessor(runtime, options, self.compiler)
+        self.parser = Parser(options.strict_requests)
+        self.responses = ResponseStore(options.response_store_size)
         self.metrics = Metrics(runtime, options.served_model_name[0])
         self.draining = False
         self.capacity = runtime.loaded.settings.max_batch_size + options.max_queued_requests
@@ -41,6 +46,11 @@ class Service:
             return failure or f"the engine has not finished a step for {seconds:.0f} seconds"
         return failure or (SHUTTING_DOWN if self.draining else None)
 
+    def admit(self, slots: "QueueSlots") -> None:
+        if trouble := self.trouble():
+            raise ApiError(trouble, status=503)
+        slots.hold(1)
+
     def wake(self, event: asyncio.Event) -> None:
         """Sets the event from the engine's thread. A whole step's events take one system call."""
         self._due.append(event)
@@ -53,6 +63,11 @@ class Service:
         self._posted = False
         while self._due:
             self._due.popleft().set()
+
+
+class Caller(NamedTuple):
+    service: Service
+    owner: int  # which API key it has
 
 
 class QueueSlots:

@@ -1,23 +1,19 @@
-"""Runs a prepared request on the engine, and sends its reply."""
+"""Sends a reply over HTTP, whole or as server-sent events."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import islice
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tierline.errors import InputError
-from tierline.outputs import RequestOutput
-from tierline.runtime import Cursor, GenerationRequest
-from tierline.server.errors import ApiError, client_left
-from tierline.server.metrics import ChoiceTimer
-from tierline.server.openai.replies import Json, Reply
-from tierline.server.preprocess import PreparedRequest, unenforceable
-from tierline.server.service import SHUTTING_DOWN, Service
-from tierline.text.grammar.compiler import Guide, masks_of
+from tierline.server.errors import ApiError
+from tierline.server.reply import Reply
+from tierline.server.request_log import RequestLog
+from tierline.server.running import RunningRequest
+from tierline.server.schemas import Json
+from tierline.server.service import Service
 
 _PIECE_BYTES = 1 << 16
 _STREAM_HEADERS = [
@@ -25,11 +21,16 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_STILL_HERE = b":\n\n"  # a comment, which keeps a client from timing out while a call is written
 _encode = msgspec.json.Encoder().encode
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    data = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+def _events(chunks: Iterable[Json], named: bool = False) -> bytes:
+    if named:
+        each = [b"event: %b\ndata: %b\n\n" % (c["type"].encode(), _encode(c)) for c in chunks]
+    else:
+        each = [b"data: %b\n\n" % _encode(chunk) for chunk in chunks]
+    data = b"".join(each)
     if not data.isascii():  # some clients split lines at these too
         for mark in "\x85\u2028\u2029":
             data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
@@ -47,120 +48,57 @@ async def _send_body(send: Send, data: bytes, last: bool = False) -> None:
 class GenerationResponse(Response):
     """A slow client gets fewer and larger chunks; nothing queues up for it."""
 
-    def __init__(self, service: Service, prepared: PreparedRequest, arrived_ns: int) -> None:
+    def __init__(self, service: Service, reply: Reply, log: RequestLog) -> None:
         super().__init__()
-        self._service, self._prepared, self._arrived_ns = service, prepared, arrived_ns
-        self._changed = asyncio.Event()
-        self._cursors: list[Cursor] = []
-        self._left = False
+        self._reply, self._prepared, self._log = reply, reply.prepared, log
+        self._running = RunningRequest(service, reply.prepared, log.arrived_ns)
+        log.reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
-            self._submit(await self._first_mask())
+            await self._running.start()
             await (self._stream(send) if self._prepared.request.stream else self._answer(send))
         finally:
             watcher.cancel()
-            self._abort()
-            self._cursors.clear()
-
-    async def _first_mask(self) -> bytes:
-        """Compiles the grammar, if there is one."""
-        if self._prepared.grammar is None:
-            return b""
-        compiled = self._prepared.grammar.compile()
-        try:
-            await asyncio.wrap_future(compiled)
-            [mask] = masks_of(compiled)
-        except InputError as error:
-            if not self._left:
-                raise unenforceable(self._prepared.grammar_param, error) from None
-        if self._left:
-            raise client_left()
-        return mask
-
-    def _submit(self, mask: bytes) -> None:
-        runtime, indices = self._service.runtime, range(len(self._prepared.prompts))
-        generations = [runtime.prepare(self._request_for(index, mask)) for index in indices]
-        runtime.submit(generations)
-        self._cursors = [Cursor(generation, only_new=True) for generation in generations]
-
-    def _request_for(self, index: int, mask: bytes) -> GenerationRequest:
-        """One grammar serves all prompts, so their choices are numbered through."""
-        service, prepared = self._service, self._prepared
-        tokens, grammar, n = prepared.prompts[index].tokens, prepared.grammar, prepared.params.n
-        return GenerationRequest(
-            tokens,
-            prepared.params,
-            streaming=prepared.request.stream,
-            on_progress=partial(service.wake, self._changed),
-            cache_salt=prepared.request.cache_salt,
-            priority=prepared.request.priority or 0,
-            guides=[Guide(grammar, index * n + i, [mask]) for i in range(n)] if grammar else (),
-            make_stop_check=prepared.make_stop_check,
-            make_observer=partial(ChoiceTimer, service.metrics, len(tokens), self._arrived_ns),
-        )
+            self._running.close()
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._left = True
-        self._abort()
-
-    def _abort(self) -> None:
-        for cursor in self._cursors:
-            cursor.generation.abort()
-        if self._prepared.grammar:
-            self._prepared.grammar.close()
-
-    async def _next_outputs(self) -> list[tuple[int, RequestOutput]]:
-        await self._changed.wait()
-        self._changed.clear()
-        outputs = []
-        for prompt, cursor in enumerate(self._cursors):
-            if output := cursor.advance():
-                self._check(output)
-                outputs.append((prompt, output))
-        return outputs
-
-    def _check(self, output: RequestOutput) -> None:
-        if self._left:
-            raise client_left()
-        if output.error:
-            # While the engine lives, an error comes from the request's own grammar or penalties.
-            raise ApiError(output.error, status=503 if self._service.runtime.failure else 400)
-        for choice in output.outputs:
-            if choice.finish_reason == "abort":
-                raise ApiError(SHUTTING_DOWN, status=503)
+        self._running.abandon()
 
     async def _stream(self, send: Send) -> None:
-        reply, unfinished = Reply(self._prepared), len(self._cursors)
+        reply, unfinished = self._reply, len(self._prepared.prompts)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while unfinished:
-                for prompt, output in await self._next_outputs():
+                for prompt, output in await self._running.next_outputs():
                     await self._send_chunks(send, reply.chunks(prompt, output))
                     unfinished -= output.finished
             last = reply.last_chunks()
         except Exception as error:
-            last = [ApiError.of(error).body()]
-        await _send_body(send, _events(last) + b"data: [DONE]\n\n", last=True)
+            self._log.error = ApiError.of(error)
+            last = reply.error_chunks(self._log.error)
+        end = b"" if reply.names_events else b"data: [DONE]\n\n"
+        await _send_body(send, _events(last, reply.names_events) + end, last=True)
 
     async def _send_chunks(self, send: Send, chunks: Iterator[Json]) -> None:
-        if self._prepared.spellings is None:
+        if self._reply.names_events:
+            await _send_body(send, _events(chunks, named=True) or _STILL_HERE)
+        elif self._prepared.spellings is None:
             await _send_body(send, _events(chunks))
-            return
-        # Scores can be many, so they are written a choice at a time, away from the event loop.
-        while not self._left and (data := await asyncio.to_thread(_events, islice(chunks, 1))):
-            await _send_body(send, data)
+        else:  # scores can be many, so they are written a choice at a time, away from the loop
+            while not self._running.is_abandoned and (
+                data := await asyncio.to_thread(_events, islice(chunks, 1))
+            ):
+                await _send_body(send, data)
 
     async def _answer(self, send: Send) -> None:
-        outputs: dict[int, RequestOutput] = {}
-        while len(outputs) < len(self._cursors):
-            outputs.update(await self._next_outputs())
+        outputs = await self._running.all_outputs()
 
         def render() -> bytes:
-            return _encode(Reply(self._prepared).whole(outputs[index] for index in sorted(outputs)))
+            return _encode(self._reply.whole(outputs))
 
         body = await asyncio.to_thread(render) if self._prepared.spellings else render()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]

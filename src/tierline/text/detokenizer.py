@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from tierline.text.tokenizer import Tokenizer
@@ -14,9 +14,17 @@ _MOST_PENDING = 32
 class Detokenizer:
     """Gives what each token adds to the prompt's text, in whole characters. It can be copied."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skip_special: bool,
+        kept: Collection[int] = (),
+    ) -> None:
+        """`kept` are special tokens that are not skipped."""
         self._tokenizer = tokenizer
         self._hidden = tokenizer.special_tokens if skip_special else frozenset()
+        self._hidden = self._hidden.difference(kept) if kept else self._hidden
         self._pending: tuple[int, ...] = ()  # their text ends inside a character
         self._given = 0  # characters of the pending tokens that are already out
         self._in_prompt = 0  # replacement characters that the prompt's own text ends with

@@ -1,13 +1,14 @@
 """A checkpoint's tokenizer."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
-from tierline.errors import InputError
-from tierline.text.chat import read_chat_template
+from tierline.errors import InputError, shown
+from tierline.text.chat.template import Message, read_chat_template
 from tierline.text.special_tokens import add_declared_tokens
 from tierline.weights.model_files import ModelFiles
 
@@ -15,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 # From this length on, other threads run while a text is encoded.
 _LONG_TEXT = 1 << 13
+# transformers takes these, and a template would ignore them.
+_TENSOR_ARGUMENTS = "return_tensors", "return_dict", "padding", "truncation", "max_length"
 
 
 class Tokenizer:
@@ -42,6 +45,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self._tokenizer.token_to_id(end) if end else None
         self.vocab_size: int = self._tokenizer.get_vocab_size()
         self.chat_template = read_chat_template(repository, config, special_tokens)
+        self.response_template = config.get("response_template")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -55,6 +59,36 @@ class Tokenizer:
             return list(batch[0].ids)
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {error}") from None
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message] | Sequence[Sequence[Message]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **values: Any,
+    ) -> Any:
+        """The prompt's tokens or its text. A list of conversations gives a list of those."""
+        if asked := [name for name in _TENSOR_ARGUMENTS if values.get(name)]:
+            raise InputError(f"{asked[0]} is not supported; the result is a list or a string")
+        if add_generation_prompt and continue_final_message:
+            raise InputError("add_generation_prompt and continue_final_message exclude each other")
+        values |= {"tools": tools, "documents": documents}
+        values["add_generation_prompt"] = add_generation_prompt
+
+        def prompt_of(messages: Any) -> str | list[int]:
+            if not isinstance(messages, list | tuple):
+                raise InputError(f"a conversation is a list of messages, not {shown(messages)}")
+            text = self.chat_template.render(
+                messages, chat_template, values, continue_final_message
+            )
+            return self.encode(text, add_special_tokens=False) if tokenize else text
+
+        several = conversation and all(isinstance(item, list | tuple) for item in conversation)
+        return list(map(prompt_of, conversation)) if several else prompt_of(conversation)
 
     def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The character at which each token of `encode` starts, its leading space included."""
@@ -82,6 +116,12 @@ class Tokenizer:
     def special_tokens(self) -> frozenset[int]:
         added = self._tokenizer.get_added_tokens_decoder()
         return frozenset(token for token, details in added.items() if details.special)
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """Special or not, by their text."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {details.content: token for token, details in added.items()}
 
     def as_json(self) -> str:
         return str(self._tokenizer.to_str())

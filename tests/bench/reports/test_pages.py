@@ -1,6 +1,5 @@
 """The pages, in a real browser."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -9,21 +8,17 @@ from playwright.sync_api import sync_playwright
 
 from tests.bench.mock_server import stream
 from tests.bench.sample_files import chats, write_rows
+from tests.browser import OFFLINE, chromium_path
 from tests.server.running import eventually
 
 HOSTILE = "<a href=x>a<img src=x onerror=alert(1)>\"'&amp;{{1}}"
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 TRACE = "--dataset=rows.jsonl", "--trace_block_size=64", "--report_html=page.html"
 
 
 @pytest.fixture
 def look():
     """Opens page.html, and returns its text and the number of traces in each chart."""
-    path = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
+    path = chromium_path()
 
     def open_page():
         with sync_playwright() as playwright:

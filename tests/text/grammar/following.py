@@ -4,8 +4,9 @@ import random
 
 import numpy as np
 
-from tierline.errors import InputError
+from tierline import InputError, StructuredOutputsParams
 from tierline.text.grammar.matcher import Matchers, Step
+from tierline.text.grammar.rules import answer_grammar
 from tierline.text.grammar.token_table import TokenTable
 
 
@@ -57,3 +58,7 @@ class Follower:
             raise masks
         bits = np.unpackbits(np.frombuffer(masks[0], np.uint8), bitorder="little")
         return np.flatnonzero(bits).tolist()
+
+
+def for_answer(schema):
+    return answer_grammar(StructuredOutputsParams(json=schema))

@@ -12,9 +12,8 @@ import pydantic
 import pytest
 
 from tests.checkpoints import END, TINY
-from tests.text.grammar.following import Follower
+from tests.text.grammar.following import Follower, for_answer
 from tierline.errors import InputError
-from tierline.server.openai.grammars import for_answer
 from tierline.text.grammar import matcher
 from tierline.text.tokenizer import Tokenizer
 from tierline.weights.repository import Repository

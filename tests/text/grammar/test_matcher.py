@@ -5,16 +5,16 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers
 
 from tests.checkpoints import SMOLLM
-from tests.text.grammar.following import Follower
-from tierline.server.openai import grammars
-from tierline.server.openai.schemas import Function
+from tests.text.chat.replies import reply_format
+from tests.text.grammar.following import Follower, for_answer
+from tierline.text.chat.grammar import reply_grammar
 from tierline.text.tokenizer import Tokenizer
 from tierline.weights.repository import Repository
 
 
 def spelt(follower, schema):
     """What the grammar makes of always taking the last token that it allows."""
-    follower.compile(grammars.for_answer(schema))
+    follower.compile(for_answer(schema))
     return json.loads(follower.write(max))
 
 
@@ -44,8 +44,9 @@ def test_tags_and_thoughts_in_a_sentencepiece_vocabulary(tmp_path, special):
     follower = Follower(Tokenizer(Repository(str(tmp_path))), 270, end)
     assert spelt(follower, {"const": ["a a", 1]}) == ["a a", 1]
 
-    functions = [Function("f", strict=True)]
-    allowed = follower.compile(grammars.for_optional_calls(functions, None, follower.table))
+    markers = {"<tool_call>": opening, "</tool_call>": closing} if special else {}
+    form = reply_format(functions={"f": {}})
+    allowed = follower.compile(reply_grammar(form, ["f"], None, False, markers))
     assert end in allowed and max(allowed) < 262
     call = [*b'\n{"name": "f", "arguments": {}}\n']
     for token in think, opening, *call, closing:

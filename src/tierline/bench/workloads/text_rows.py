@@ -11,7 +11,7 @@ from tierline.bench.workloads.table_rows import TableRow
 from tierline.bench.workloads.traces.numbers import token_count, whole
 from tierline.bench.workloads.traces.rows import bare_name
 from tierline.errors import InputError, shown
-from tierline.text.chat import with_plain_content
+from tierline.text.chat.template import with_plain_content
 
 _USERS, _ASSISTANTS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bing", "bard")
 _ANSWER = "tierline0answer0here"

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from tierline.config.sampling import SamplingParams
-from tierline.outputs import Logprob
+from tierline.outputs import Logprob, RequestOutput
 from tierline.text.detokenizer import Detokenizer
 from tierline.text.tokenizer import Tokenizer
 
@@ -29,6 +30,14 @@ def _value(score: Logprob) -> float:
 
 def _ranked(scores: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
     return sorted(scores.items(), key=lambda item: item[1].rank)
+
+
+def for_prompt(output: RequestOutput) -> list[dict[int, Any] | None]:
+    """In vLLM's shape."""
+    return [
+        scores and {token: replace(s, logprob=_value(s)) for token, s in scores.items()}
+        for scores in output.prompt_logprobs or ()
+    ]
 
 
 class TextOffsets:

@@ -4,9 +4,10 @@ llguidance is native code that recurses, and a client's schema decides how deep,
 how much memory. A process can be held to limits on all three, and be killed with its request.
 """
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from tierline.errors import InputError
@@ -35,6 +36,7 @@ class Grammar:
     source: Source
     supervisor: Supervisor
     worker: Worker
+    ended: deque[int] = field(default_factory=deque)  # choices that its worker may forget
 
     def compile(self) -> Pending:
         """Gives the mask of the first token."""
@@ -44,7 +46,11 @@ class Grammar:
     def advance_all(steps: Mapping["Grammar", Sequence[Step]]) -> list[Pending]:
         """Gives masks for each step. It waits for a moment, in which ordinary grammars finish."""
         supervisor = next(iter(steps)).supervisor
-        return supervisor.call_all({grammar.worker: each for grammar, each in steps.items()})
+        messages = {}
+        for grammar, (first, *others) in steps.items():
+            ended = [grammar.ended.popleft() for _ in range(len(grammar.ended))]
+            messages[grammar.worker] = [first._replace(ended=ended), *others]
+        return supervisor.call_all(messages)
 
     def close(self) -> None:
         self.worker.end(InputError("its request has ended"))

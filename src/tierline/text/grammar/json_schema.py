@@ -5,6 +5,7 @@ and what it cannot express is left for llguidance to refuse.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +17,7 @@ _EXACT = 1 << 53  # llguidance holds numbers as doubles
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 _LITERALS, _DATA = {"const", "enum"}, {"default", "examples"}
-_NOTES = {"title", "description", "$comment", "default", "examples"}
+NOTES = {"title", "description", "$comment", "default", "examples"}
 # Any other format is an annotation, as the specification says.
 _FORMATS = (
     "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri",
@@ -71,6 +72,15 @@ def _pattern_for(names: Schema) -> str | None:
     if names.keys() <= {"minLength", "maxLength"}:
         return f"^.{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
     return str(names["pattern"]) if names.keys() == {"pattern"} else None
+
+
+def target_of(reference: Any, root: Mapping[str, Any]) -> Any:
+    """What a reference within the document points to, or None."""
+    found: Any = root if str(reference).startswith("#/") else None
+    for part in unquote(str(reference)).split("/")[1:]:
+        key = part.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
 
 
 class _Rewriter:
@@ -128,21 +138,13 @@ class _Rewriter:
             _check_exact(value)
         return value if key in _LITERALS or key in _DATA else self.rewritten(value, tags)
 
-    def _target(self, reference: Any) -> Any:
-        """What a reference within the document points to, or None."""
-        found: Any = self._root if str(reference).startswith("#/") else None
-        for part in unquote(str(reference)).split("/")[1:]:
-            key = part.replace("~1", "/").replace("~0", "~")
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
-
     def _essence(self, schema: Any) -> Schema | None:
         """The keywords that ask for something, past one reference. None if they are not known."""
-        if isinstance(schema, dict) and schema.keys() - _NOTES == {"$ref"}:
-            schema = self._target(schema["$ref"])
+        if isinstance(schema, dict) and schema.keys() - NOTES == {"$ref"}:
+            schema = target_of(schema["$ref"], self._root)
         if not isinstance(schema, dict):
             return {} if schema is True else None
-        return {k: v for k, v in schema.items() if not (k in _NOTES or _asks_nothing(k, v))}
+        return {k: v for k, v in schema.items() if not (k in NOTES or _asks_nothing(k, v))}
 
     def _without_not(self, schema: Schema) -> Schema:
         """zod writes "no value" as `not` anything, or as `not` a list of six types."""
@@ -201,7 +203,7 @@ class _Rewriter:
         """A definition may have other uses or be recursive, so it is not changed or inlined."""
         if (reference, tags) not in self._names:
             name = self._names[reference, tags] = f"tierline-tagged-{len(self._names)}"
-            self.definitions[name] = self.rewritten(self._target(reference), tags)
+            self.definitions[name] = self.rewritten(target_of(reference, self._root), tags)
         return f"#/$defs/{self._names[reference, tags]}"
 
 

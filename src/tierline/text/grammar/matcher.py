@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
 
 from tierline.errors import InputError
 from tierline.text.grammar.json_schema import enforceable
@@ -38,12 +39,14 @@ class Source(NamedTuple):
 
     rules: Sequence[str]
     schemas: Mapping[str, Any]  # of the other rules, by name; each is JSON on one line
+    grammars: Mapping[str, str] = {}  # a client's own, in Lark or GBNF, which rules name as @name
 
 
 class Step(NamedTuple):
     choice: int
     tokens: Sequence[int]
     drafts: Sequence[int] = ()  # these are only tried
+    ended: Sequence[int] = ()  # other choices, which can be forgotten
 
 
 def _explained(error: str) -> str:
@@ -55,6 +58,13 @@ def _explained(error: str) -> str:
         error = f"a pattern cannot be read: {error.rpartition(' error: ')[2]}"
     meanings = (meaning for sign, meaning in _MEANINGS.items() if re.search(sign, error[:80]))
     return next(meanings, error[:300])
+
+
+def _as_lark(grammar: str) -> str:
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # the converter raises nothing narrower
+        raise InputError(f"the grammar is neither Lark nor GBNF ({str(error)[:200]})") from None
 
 
 def _without_leading_space(part: Any) -> Any:
@@ -121,12 +131,17 @@ class Matchers:
         for name, schema in source.schemas.items():
             enforced = {**enforceable(schema), "x-guidance": _JSON_OPTIONS}
             rules.append(f"{name}: %json {json.dumps(enforced, ensure_ascii=False)}")
-        grammar = LLMatcher.grammar_from_lark("\n".join(rules))
+        given = [{"name": n, "lark_grammar": _as_lark(text)} for n, text in source.grammars.items()]
+        grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *given]})
         limits = LLParserLimits(verbose_errors=False)
         self._at_start = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         return self._mask(self._at_start)
 
-    def _advance(self, choice: int, tokens: Sequence[int], drafts: Sequence[int]) -> bytes:
+    def _advance(
+        self, choice: int, tokens: Sequence[int], drafts: Sequence[int], ended: Sequence[int]
+    ) -> bytes:
+        for other in ended:
+            self._by_choice.pop(other, None)
         if choice not in self._by_choice:
             self._by_choice[choice] = self._at_start.deep_copy()
         matcher = self._by_choice[choice]

@@ -29,7 +29,3 @@ class TokenTable(NamedTuple):
         tokens = [read.decode_bytes([token]) for token in range(count)]
         special = [*tokenizer.special_tokens, *range(tokenizer.vocab_size, count), *end_tokens]
         return cls(description, size, tokens, special, sorted(end_tokens))
-
-    def is_special(self, text: str) -> bool:
-        """Whether a grammar has to name the text as a token, because no string would match it."""
-        return text.encode() in map(self.tokens.__getitem__, self.special_tokens)

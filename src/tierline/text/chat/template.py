@@ -23,7 +23,8 @@ _MAX_TEMPLATE_CHARACTERS = 1 << 20
 _TEMPLATE_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 # transformers always defines these, and templates test for none.
 _DEFAULT_VALUES = {"tools": None, "documents": None, "add_generation_prompt": False}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_END_OF_PROMPT = "TIERLINE-CONTINUES-HERE"
 
 
 class _GenerationTag(Extension):
@@ -77,7 +78,7 @@ def with_plain_content(message: object) -> Message:
     content = message.get("content")
     if isinstance(content, str):
         return message
-    if content is None and message.get("tool_calls"):
+    if content is None and (message.get("tool_calls") or message["role"] in ("assistant", "tool")):
         return {**message, "content": ""}
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
@@ -86,11 +87,11 @@ def with_plain_content(message: object) -> Message:
     raise InputError(f"a message's content must be text or text parts, not {shown(content)}")
 
 
-def _as_templates_expect(message: Message) -> Message:
-    """Without null fields, and with any reasoning under both of the names that templates read."""
+def as_templates_expect(message: Message) -> Message:
+    """Without null fields, and with any reasoning under all of the names that templates read."""
     fields = {key: value for key, value in with_plain_content(message).items() if value is not None}
-    if key := next((key for key in _REASONING_KEYS if key in fields), None):
-        return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
+    if key := next((key for key in REASONING_KEYS if key in fields), None):
+        return {**dict.fromkeys(REASONING_KEYS, fields[key]), **fields}
     return fields
 
 
@@ -118,23 +119,40 @@ class ChatTemplate:
         source = (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
         return source if isinstance(source, str) else None
 
+    def chosen(self, given: str | None, with_tools: bool) -> str:
+        """`given` is a template, the name of one of the checkpoint's, or None for its default."""
+        if given and _TEMPLATE_NAME.fullmatch(given):
+            given = self._named(given)
+        if source := given or self.source(with_tools):
+            return source
+        raise InputError(
+            "the model has no chat template; give one as chat_template, or give a prompt in place"
+            " of messages"
+        )
+
     def render(
-        self, messages: Sequence[Message], source: str | None, values: Mapping[str, Any]
+        self,
+        messages: Sequence[Message],
+        source: str | None,
+        values: Mapping[str, Any],
+        continue_final_message: bool = False,
     ) -> str:
-        """`source`, if given, is a template or the name of one of the checkpoint's."""
-        if source and _TEMPLATE_NAME.fullmatch(source):
-            source = self._named(source)
-        source = source or self.source(values.get("tools") is not None)
-        if not isinstance(source, str):
-            raise InputError("the model has no chat template; pass chat_template, or use generate")
+        """`source` is as `chosen` takes it."""
+        source = self.chosen(source, values.get("tools") is not None)
         if not messages:
             raise InputError("a conversation needs at least one message")
-        plain = [_as_templates_expect(message) for message in messages]
+        plain = [as_templates_expect(message) for message in messages]
         values = {**_DEFAULT_VALUES, **self._special_tokens, **values, "messages": plain}
+        if continue_final_message:
+            plain[-1] = {**plain[-1], "content": plain[-1]["content"] + _END_OF_PROMPT}
+            values["add_generation_prompt"] = False
         try:
-            return _compile(source).render(values)
+            prompt = _compile(source).render(values)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template failed: {error}") from None
+        if continue_final_message and _END_OF_PROMPT not in prompt:
+            raise InputError("the chat template leaves out the message that is to be continued")
+        return prompt.rpartition(_END_OF_PROMPT)[0] if continue_final_message else prompt
 
     def _named(self, name: str) -> str:
         if not isinstance(source := self._sources.get(name) or self._find_named(name), str):
