@@ -28,7 +28,7 @@ bench-gpu: .venv/dev.stamp
 gpu-bundle: .venv/bundle.stamp
 	$(BIN)/python -m scripts.gpu_bundle.build dist/tierline-gpu.tar.gz
 
-test-large: .venv/dev.stamp
+test-large: .venv/dev.stamp build/frameworks/stamp
 	$(BIN)/pytest -m large
 
 fuzz: .venv/dev.stamp
@@ -54,6 +54,12 @@ clean:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# Apart from .venv, since the agent frameworks pin versions of their own.
+build/frameworks/stamp: tests/server/frameworks/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
 
 .venv/bundle.stamp: | $(BIN)/pip
 	$(BIN)/pip install --quiet packaging

@@ -15,10 +15,10 @@ from tests.checkpoints import END, TINY, write_config, write_tokenizer
 
 THOUGHT = 'I could <tool_call>{"name": "wipe", "arguments": {}}</tool_call>, but no.'
 SHORT_THOUGHT, ANSWER = "Hm, a short one.", "It rains in Oslo."
+# A grammar would force the usual tokens for the inside of a call, so one token holds all of it.
 _CALL = (
-    'Let me look.\n<tool_call>\n{"name": "weather", "argu',
-    'ments": {"city": "Os',
-    'lo"}}\n</tool_call>',
+    "Let me",
+    ' look.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>',
 )
 _ANSWER = "It rains", " in Oslo."
 _SCRIPTS = [

@@ -65,6 +65,8 @@ def test_each_prompt_has_its_own_structure_and_its_worker_ends_with_it(make_llm)
             assert re.fullmatch(
                 "[a-c]{3}" if index % 2 else r'\{"wet": (true|false).*', output.text
             )
+    many = [SamplingParams(structured_outputs={"choice": [f"{n}"]}) for n in range(70)]
+    assert [r.outputs[0].text for r in llm.generate(["a"] * 70, many)] == list(map(str, range(70)))
     older = SamplingParams(guided_decoding={"choice": ["yes"]})
     assert llm.generate_async("a", older).result().outputs[0].text == "yes"
     with pytest.raises(InputError, match=r"request 1: .* cannot be enforced"):
@@ -80,6 +82,7 @@ def test_each_prompt_has_its_own_structure_and_its_worker_ends_with_it(make_llm)
         ({}, "exactly one"),
         ({"regex": "a", "json_object": True}, "exactly one"),
         ({"json": "{"}, "not a JSON schema"),
+        ({"json": r'{"const": "\ud83d"}'}, "not a JSON schema"),
         ({"json": "[]"}, "an object"),
         ({"choice": []}, "list of strings"),
         ({"regex": "a", "pattern": "a"}, "structured_outputs"),

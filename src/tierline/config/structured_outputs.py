@@ -15,6 +15,7 @@ def _schema(given: Any) -> dict[str, Any]:
         given = given.model_json_schema()
     try:
         schema = json.loads(given if isinstance(given, str) else json.dumps(given))
+        json.dumps(schema, ensure_ascii=False).encode()  # refuses half of a surrogate pair
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"json is not a JSON schema: {error}") from None
     if not isinstance(schema, dict):
@@ -33,6 +34,7 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None  # in Lark or GBNF
     json_object: bool | None = None
+    disable_any_whitespace: bool = True  # vLLM's; JSON never has more than a space at a time
 
     def __post_init__(self) -> None:
         given = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)

@@ -1,0 +1,3 @@
+"""The Python API."""
+
+from tierline.llm.llm import LLM as LLM

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tierline.errors import InputError
@@ -10,6 +11,8 @@ from tierline.runtime import GenerationRequest, Model
 from tierline.text.grammar.compiler import Compiler, Grammar, Guide, masks_of
 from tierline.text.grammar.matcher import Source
 from tierline.text.grammar.rules import answer_grammar
+
+_MOST_AT_ONCE = 64
 
 
 class _Shared:
@@ -43,8 +46,6 @@ def _source(request: GenerationRequest) -> Source | None:
 
 
 def _guided(request: GenerationRequest, shared: _Shared) -> GenerationRequest:
-    if request.params.ignore_eos or request.params.min_tokens:
-        raise InputError("a grammar ends the output, so drop ignore_eos and min_tokens")
     choices = range(shared.choices, shared.choices + request.params.n)
     shared.choices, endings = choices.stop, (_Ending(shared, choice) for choice in choices)
     guides = [Guide(shared.grammar, choice, [shared.mask]) for choice in choices]
@@ -58,21 +59,51 @@ class Grammars:
         self._compiler: Compiler | None = None
         self._starting, self._process = threading.Lock(), os.getpid()
 
-    def guided(self, requests: list[GenerationRequest], model: Model) -> list[GenerationRequest]:
-        """The same requests, with their grammars compiled."""
-        opened, by_source, result = list[Grammar](), dict[str, _Shared](), []
-        try:
-            for request in requests:
-                if (source := _source(request)) and (key := repr(source)) not in by_source:
+    def in_groups(
+        self, requests: list[GenerationRequest], model: Model
+    ) -> Iterator[list[GenerationRequest]]:
+        """The same requests with their grammars compiled, and all checked before the first group.
+
+        Each grammar takes a process, so a group has to end before the next one is taken.
+        """
+        sources = list(map(_source, requests))
+        groups, known = [list[int]()], set[str]()
+        for index, source in enumerate(sources):
+            known |= {repr(source)} if source else set()
+            if len(known) > _MOST_AT_ONCE:
+                groups, known = [*groups, []], {repr(source)}
+            groups[-1].append(index)
+        for group in groups[1:]:
+            for shared in set(self._compiled(requests, sources, group, model).values()):
+                shared.grammar.close()
+        for group in groups:
+            found = self._compiled(requests, sources, group, model)
+            yield [_guided(requests[i], found[i]) if i in found else requests[i] for i in group]
+
+    def _compiled(
+        self,
+        requests: list[GenerationRequest],
+        sources: list[Source | None],
+        indices: list[int],
+        model: Model,
+    ) -> dict[int, _Shared]:
+        opened, by_source, found = list[Grammar](), dict[str, _Shared](), {}
+        for index in indices:
+            if not (source := sources[index]):
+                continue
+            try:
+                if requests[index].params.ignore_eos or requests[index].params.min_tokens:
+                    raise InputError("it ends the output, so drop ignore_eos and min_tokens")
+                if (key := repr(source)) not in by_source:
                     opened.append(self._started().open(source, model.token_table()))
                     by_source[key] = _Shared(opened[-1])
-                result.append(_guided(request, by_source[key]) if source else request)
-        except InputError as error:
-            for grammar in opened:
-                grammar.close()
-            where = f"request {len(result)}: " if result else ""
-            raise InputError(f"{where}structured output cannot be enforced: {error}") from None
-        return result
+            except InputError as error:
+                for grammar in opened:
+                    grammar.close()
+                where = f"request {index}: " if index else ""
+                raise InputError(f"{where}the grammar cannot be enforced: {error}") from None
+            found[index] = by_source[key]
+        return found
 
     def close(self) -> None:
         if self._compiler and os.getpid() == self._process:  # a forked child leaves them alone

@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The class that a program holds."""
 
 import logging
 import os
@@ -234,6 +234,10 @@ class LLM:
             raise InputError(refusals[0])
         for index, reason in refusals.items():
             logger.warning("Request %d is refused: %s", index, reason)
-        generations = list(map(runtime.prepare, self._grammars.guided(requests, runtime.model)))
-        runtime.submit(generations)
+        generations: list[Generation] = []
+        for group in self._grammars.in_groups(requests, runtime.model):
+            generations += (started := list(map(runtime.prepare, group)))
+            runtime.submit(started)
+            if len(generations) < len(requests):
+                self._wait(started, use_tqdm=False)
         return generations

@@ -63,7 +63,8 @@ def _complaint(error: msgspec.ValidationError) -> ApiError:
     path = path.removesuffix("`")
     if not path and (missing := re.search("`(\\w+)`", text)) and "missing" in text:
         return ApiError(f"{missing[1]} is missing", missing[1])
-    return ApiError(f"{path or 'the body'}: {text[:300]}", path or None)
+    # No colon, since msgspec quotes what it repeats, and so the log may have the rest.
+    return ApiError(f"{path or 'the body'} is wrong; {text[:300]}", path or None)
 
 
 def _hint(name: str, kind: type[Fields]) -> str:

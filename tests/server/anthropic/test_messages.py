@@ -115,4 +115,4 @@ def test_a_wrong_key_and_an_error_in_a_stream(agent):
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         agent.anthropic.with_options(api_key="wrong").messages.create(**fields_of())
     with pytest.raises(anthropic.APIStatusError, match="bans every token"):
-        streamed(agent, extra_body={"min_tokens": 1, "stop_token_ids": list(range(274))})
+        streamed(agent, extra_body={"min_tokens": 1, "stop_token_ids": list(range(273))})

@@ -92,6 +92,7 @@ def test_a_results_id_keeps_its_value(tierline, tmp_path):
         ([request("a", "/v1/embeddings")], "/v1/embeddings' cannot be run"),
         ([request("a", **CHAT, stream=True)], "cannot stream"),
         (['{"url": "/v1/completions"}'], "custom_id"),
+        ([request("a", **CHAT, model="other")], "--served-model-name"),
         (["[" * 99], "nested more than 64"),
         (["a" * (5 << 20)], "over --max-body-size"),
     ],

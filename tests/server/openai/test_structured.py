@@ -132,7 +132,7 @@ def test_auto_reads_tagged_calls(server):
     fields = {"tools": TOOLS, "logit_bias": {server.token(WHOLE_CALL): 100}, "max_tokens": 2}
     call = "weather", '{"city": "Oslo"}'
     for [choice] in server.chat(**fields).choices, streamed(server, **fields):
-        assert (choice.message.content, calls_of(choice)) == ("On it.On it.", [call] * 2)
+        assert (choice.message.content, calls_of(choice)) == ("On it.\nOn it.", [call] * 2)
     [choice] = (reply := server.chat(parallel_tool_calls=False, **fields)).choices
     assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", [call])
     assert (choice.stop_reason, reply.usage.completion_tokens) == (None, 1)

@@ -124,6 +124,6 @@ def test_what_we_lack_is_refused_by_name(agent, fields, cause):
 
 
 def test_an_error_in_a_stream_is_raised_by_the_sdk(agent):
-    banned = {"min_tokens": 1, "stop_token_ids": list(range(274))}
+    banned = {"min_tokens": 1, "stop_token_ids": list(range(273))}
     with pytest.raises(openai.APIError, match="bans every token"):
         list(create(agent, stream=True, extra_body=banned))

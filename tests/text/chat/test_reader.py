@@ -90,6 +90,7 @@ def test_a_call_that_is_only_considered_is_no_call():
         ("hermes", "Models write <think> and <response> tags."),
         ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"),
         ("llama3_json", '{"city": "Oslo"}'),
+        ("llama3_json", '{"name": "now", "age": 3}'),
         ("llama3_json", f"A call looks like {CALL}"),
         ("pythonic", "[1, 2] and [now()]"),
         ("pythonic", "[weather(city=__import__('os'))]"),

@@ -80,6 +80,7 @@ def test_nothing_of_an_agents_conversation_is_dropped_or_refused(tokenizer, name
         TEMPLATES[name],
         {"role": "system", "content": "Rule1"},
         {"role": "developer", "content": "Rule2"},
+        {"role": "assistant", "content": "Welcome"},
         ASKED,
         {"role": "assistant", "content": "Wait", "reasoning": "Hm", "tool_calls": both},
         {"role": "tool", "tool_call_id": "toolu_Rome", "content": "Sun"},
@@ -161,6 +162,7 @@ SWITCHES = template(after="|{{ enable_thinking }} {{ thinking }} {{ reasoning_ef
         ("<|channel|>", {"effort": "max"}, "True True high"),
         ("<|channel|>", {"effort": "none"}, "False False low"),
         ("", {"thinking": True}, "True True "),
+        ("", {"thinks_unasked": False, "effort": "low"}, "True True low"),
         ("", {"thinking": False, "template_values": {"thinking": True}}, "True True "),
     ],
 )
@@ -241,6 +243,12 @@ def test_a_response_templates_patterns_show_a_known_format():
     forms = call_formats("auto", "", {"fields": {"tool_calls": field}})
     reader = ReplyReader(ReplyFormat(calls=forms, functions={"f": {}}))
     assert joined(reader.read("<calls>[f(a=1)]</calls>", True)).calls[0].arguments == '{"a": 1}'
+
+
+def test_a_slow_template_is_given_up(tokenizer, monkeypatch):
+    monkeypatch.setattr("tierline.text.chat.template._MOST_SECONDS", 0.01)
+    with pytest.raises(InputError, match="took over"):
+        prompt(tokenizer, template("{% for _ in messages %}.{% endfor %}"), *[ASKED] * 9999)
 
 
 def test_a_choice_needs_its_tool(tokenizer):

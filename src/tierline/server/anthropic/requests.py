@@ -50,13 +50,14 @@ def _messages(message: InputMessage) -> Iterator[Json]:
 def _conversation(request: CountRequest) -> Conversation:
     system = [{"role": "system", "content": text}] if (text := _text(request.system)) else []
     messages = [*system, *(one for message in request.messages for one in _messages(message))]
-    thinks = request.thinking is not None and request.thinking.type != "disabled"
+    thinks = request.thinking.type != "disabled" if request.thinking else None
     choice, last = request.tool_choice or ToolUseChoice("auto"), messages[-1]
     conversation = Conversation(
         messages=messages,
         tools=[tool_of(t.name, t.description, t.input_schema, t.strict) for t in request.tools],
         parallel_calls=not choice.disable_parallel_tool_use,
         thinking=thinks,
+        thinks_unasked=False,
         effort=request.output_config.effort if request.output_config else None,
         continue_final_message=last["role"] == "assistant" and not last.get("tool_calls"),
         template_values=request.chat_template_kwargs or {},

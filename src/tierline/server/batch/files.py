@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from tierline.errors import InputError, shown
+from tierline.server.options import ServerOptions
 from tierline.server.parsing import excess_of
 from tierline.textfile import check_blank, check_decoded, open_text
 
@@ -43,7 +44,7 @@ class _Result(msgspec.Struct):
     error: Any
 
 
-def _row(line: str, model: str) -> Row:
+def _row(line: str, model: str, names: Sequence[str]) -> Row:
     if excess := excess_of(line.encode()):
         raise InputError(f"this line is {excess}")
     try:
@@ -55,14 +56,17 @@ def _row(line: str, model: str) -> Row:
         raise InputError(f"{asked} cannot be run; use POST and one of {', '.join(URLS)}")
     if given.body.get("stream"):
         raise InputError("a batch cannot stream; remove stream")
+    if (name := given.body.get("model") or names[0]) not in names:
+        raise InputError(f"the model is {shown(name)}; give that as --served-model-name")
     described = msgspec.json.encode([model, given.custom_id, given.url, given.body], order="sorted")
     id = _ID_PREFIX + hashlib.sha256(described).hexdigest()[:32]
     return Row(id, given.custom_id, given.url, msgspec.json.encode(given.body))
 
 
-def read_requests(path: Path, model: str, max_line: int) -> list[Row]:
+def read_requests(path: Path, model: str, options: ServerOptions) -> list[Row]:
     """Checks the whole file, before anything runs."""
     rows, lines, characters, last = list[Row](), dict[str, int](), 0, 0
+    max_line = options.max_body_size
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(max_line + 1), ""), 1):
             if (characters := characters + len(line)) > MAX_CHARACTERS:
@@ -75,7 +79,7 @@ def read_requests(path: Path, model: str, max_line: int) -> list[Row]:
                 continue
             check_decoded(line, path, last := number)
             try:
-                rows.append(row := _row(line, model))
+                rows.append(row := _row(line, model, options.served_model_name))
                 if (first := lines.setdefault(row.custom_id, number)) != number:
                     raise InputError(f"line {first} has the custom_id {shown(row.custom_id)} too")
             except InputError as error:

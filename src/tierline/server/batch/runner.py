@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tierline.config.resolve import Configuration
-from tierline.errors import EngineError, InputError
+from tierline.errors import EngineError
 from tierline.progress import progress_bar
 from tierline.runtime import Model, Runtime
 from tierline.server.batch.files import Results, Row, open_results, read_requests
@@ -40,12 +40,12 @@ async def _work(
 ) -> None:
     for row in rows:
         try:
-            body = await _answer(service, row)
-            results.add(row, 200, body["id"], body)
-        except (ApiError, InputError) as error:
-            if (refusal := ApiError.of(error)).status >= 500:  # the next run tries it again
+            status, body = 200, await _answer(service, row)
+        except Exception as error:
+            if (refusal := ApiError.of(error)).status == 503:
                 raise EngineError(str(error)) from None
-            results.add(row, refusal.status, row.id, refusal.body())
+            status, body = refusal.status, refusal.body()
+        results.add(row, status, body.get("id", row.id), body)
         show(len(results))
 
 
@@ -61,7 +61,7 @@ async def _run(runtime: Runtime, options: ServerOptions, results: Results) -> No
 
 
 def run_batch(config: Configuration, options: ServerOptions, given: Path, output: Path) -> None:
-    rows = read_requests(given, str(config.settings.model), options.max_body_size)
+    rows = read_requests(given, str(config.settings.model), options)
     with open_results(output, rows) as results:
         if len(results):
             logger.info("%s already has %d of %d results", output, len(results), len(rows))

@@ -36,14 +36,15 @@ def _messages(items: Iterable[Item]) -> list[Json]:
         last = messages[-1] if messages else {}
         is_taken = item.type != "function_call" and last.get(key)
         if last.get("role") != "assistant" or (is_taken and "tool_calls" not in last):
-            messages.append(last := {"role": "assistant", "content": ""})
+            messages.append(last := {"role": "assistant", "content": []})
         if item.type == "function_call":
             call = call_message(item.call_id or "", item.name or "", item.arguments or "{}")
             last.setdefault("tool_calls", []).append(call)
-        else:
-            last[key] = "\n".join(
-                filter(None, [last.get(key), _text(item.content or item.summary)])
-            )
+        elif text := _text(item.content or item.summary):
+            last.setdefault(key, []).append(text)
+    for message in (message for message in messages if message["role"] == "assistant"):
+        for key in message.keys() & {"content", "reasoning_content"}:
+            message[key] = "\n".join(message[key])
     return messages
 
 

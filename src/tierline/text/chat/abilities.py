@@ -75,7 +75,7 @@ def abilities_of(template: ChatTemplate, source: str) -> Abilities:
         ),
         documents=_WORD in rendered([_ASKED], documents=[document]),
         system=_WORD in rendered([system, _ASKED]),
-        later_system=_WORD in rendered([_ASKED, _ANSWERED, system, _ASKED]),
+        later_system=rendered([system, _ASKED, _ANSWERED, system, _ASKED]).count(_WORD) > 1,
         repeated_roles=bool(rendered([_ASKED, _ASKED])),
         empty_reply=bool(rendered([_ASKED, {**_ANSWERED, "content": ""}, _ASKED])),
         calls=calls,

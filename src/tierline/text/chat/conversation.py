@@ -25,6 +25,7 @@ class Conversation:
 
     thinking: bool | None = None  # None leaves it to the effort, and then to the template
     effort: Effort | None = None
+    thinks_unasked: bool = True  # if not, it is off where nothing else decides
 
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -21,6 +21,10 @@ from tierline.text.chat.writer import dumps, instruction, written
 Fields = dict[str, Any]
 
 _USER = {"role": "user"}
+_FILLERS = {
+    ("system", "assistant"): {"role": "user", "content": "Hello"},
+    ("tool", "user"): {"role": "assistant", "content": "OK"},
+}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -68,15 +72,16 @@ def _one_call_each(messages: list[Fields]) -> Iterator[Fields]:
 
 
 def _alternating(messages: list[Fields]) -> Iterator[Fields]:
-    """Joins messages of one role. A user's text that follows a result joins that."""
+    """Joins messages of one role, and fills in a turn that is missing."""
     runs: list[list[Fields]] = []
     for message in messages:
-        last = runs[-1][0] if runs else {}
-        is_same = last.get("role") == message["role"] != "tool" and "tool_calls" not in runs[-1][-1]
-        if is_same or (last.get("role"), message["role"]) == ("tool", "user"):
+        last, role = runs[-1][-1] if runs else {"role": "system"}, message["role"]
+        if runs and last["role"] == role != "tool" and "tool_calls" not in last:
             runs[-1].append(message)
-        else:
-            runs.append([message])
+            continue
+        if filler := _FILLERS.get((last["role"], role)):
+            runs.append([filler])
+        runs.append([message])
     for run in runs:
         content = _paragraphs(*(message["content"] for message in run))
         yield run[-1] | run[0] | {"content": content}
@@ -93,7 +98,8 @@ class Fitting:
         self._able = able._replace(calls=False, results=False) if is_ours else able
 
     def tools(self, tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        if self._able.terse_tools or not all(isinstance(tool, Mapping) for tool in tools):
+        are_functions = all(isinstance(function_of(tool), Mapping) for tool in tools)
+        if self._able.terse_tools or not are_functions:
             return list(tools)
         defaults = {"description": "", "parameters": _NO_PARAMETERS}
         return [_with_function(tool, **defaults | dict(function_of(tool))) for tool in tools]

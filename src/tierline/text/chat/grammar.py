@@ -11,9 +11,11 @@ from tierline.text.chat.formats import CallFormat, Pairs, ReasoningFormat, parts
 from tierline.text.chat.parameters import Parameter, parameter_of, resolved
 from tierline.text.chat.reader import ReplyFormat
 from tierline.text.chat.values import key_pattern
+from tierline.text.grammar.json_schema import target_of
 from tierline.text.grammar.matcher import Source
 from tierline.text.grammar.rules import NOTHING, Rules
 
+_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 # The keywords that still hold if only the listed properties are written.
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -83,11 +85,10 @@ class _OneByOne:
         if not (properties or required) and schema.get("additionalProperties", True) is True:
             return self._any_arguments()
         unlisted = dict.fromkeys(map(str, required), schema.get("additionalProperties", True))
-        root = _rebased(parameters)
         pairs = []
         for key, own in (properties | unlisted | properties).items():
             own = {"allOf": [own]} if not isinstance(own, dict) else own
-            held = _rebased(own) | {"$defs": {"root": root}} if "$ref" in json.dumps(own) else own
+            held = _on_its_own(own, parameters or {})
             value = self._value(parameter_of(own, parameters or {}), held)
             pairs.append((self._pair(key, value), key in required))
         return self._in_order(pairs)
@@ -132,9 +133,24 @@ class _OneByOne:
         return f"{rules.until(closing)} {rules.literal(pairs.after_value.partition(closing)[2])}"
 
 
-def _rebased(schema: Any) -> Any:
-    """For a place in another document, where the whole of its own is the definition `root`."""
-    return json.loads(json.dumps(schema).replace('"$ref": "#', '"$ref": "#/$defs/root'))
+def _on_its_own(schema: Mapping[str, Any], root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A part of a document, with the other parts that it refers to as its definitions."""
+    names: dict[str, str] = {}
+    definitions: dict[str, Any] = {}
+
+    def renamed(found: re.Match[str]) -> str:
+        return f'"$ref": "#/$defs/{names.setdefault(json.loads(found[1]), str(len(names)))}"'
+
+    def moved(part: Any) -> Any:
+        return json.loads(_REFERENCE.sub(renamed, json.dumps(part)))
+
+    own: dict[str, Any] = moved(schema)
+    while missing := [(path, name) for path, name in names.items() if name not in definitions]:
+        for path, name in missing:
+            if (target := root if path == "#" else target_of(path, root)) is None:
+                raise InputError(f"a schema has no {shown(path)}")
+            definitions[name] = moved(target)
+    return own | {"$defs": definitions} if definitions else own
 
 
 def _after_reasoning(rules: Rules, form: ReasoningFormat, is_open: bool, body: str) -> str:

@@ -17,6 +17,7 @@ from tierline.text.chat.scanner import MismatchError, Parse, Scanner
 from tierline.text.chat.values import decoded, json_text, read_pairs
 from tierline.textfile import nests_too_deeply
 
+_CALL_KEYS = {"type", "name", "arguments", "parameters"}
 _NAME = re.compile(r"[\w.-]*")
 
 
@@ -48,13 +49,13 @@ class _Trimmed:
         self._spaces.append(text[len(words) :])
 
     def trim(self) -> None:
-        """Drops the white space on both sides of this place."""
-        self._spaces, self._drops_spaces = [], True
+        """Drops the white space on both sides of this place, but keeps texts apart."""
+        self._spaces, self._drops_spaces = [] if self.is_empty else ["\n"], True
 
     def flush(self) -> None:
-        if spaces := "".join(self._spaces):
+        if not self._drops_spaces and (spaces := "".join(self._spaces)):
             self._emit(spaces)
-        self._spaces = []
+            self._spaces = []
 
 
 class ReplyReader:
@@ -180,7 +181,7 @@ class ReplyReader:
             elif item == "$skip":
                 yield from scanner.text_before(items.pop(0))
             elif item == "$object":
-                name, arguments = self._unpacked(decoded((yield from json_text(scanner))))
+                name, arguments = self._unpacked(decoded((yield from json_text(scanner))), form)
             elif item != "$arguments":
                 yield from scanner.expect(item, may_end=arguments is not None)
             elif form.pairs:
@@ -220,8 +221,9 @@ class ReplyReader:
             raise MismatchError
         return name
 
-    def _unpacked(self, call: Any) -> tuple[str, Any]:
-        if not isinstance(call, dict):
+    def _unpacked(self, call: Any, form: CallFormat) -> tuple[str, Any]:
+        # With no marker before it, an object that has other keys is more likely an answer.
+        if not isinstance(call, dict) or (form.is_bare and call.keys() - _CALL_KEYS):
             raise MismatchError
         arguments = call.get("arguments", call.get("parameters", {}))
         name = self._known(call.get("name"))

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ from tierline.weights.model_files import ModelFiles
 Message = Mapping[str, Any]
 
 _MAX_TEMPLATE_CHARACTERS = 1 << 20
+_MOST_SECONDS = 20
 _TEMPLATE_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 # transformers always defines these, and templates test for none.
 _DEFAULT_VALUES = {"tools": None, "documents": None, "add_generation_prompt": False}
@@ -63,6 +65,15 @@ def _compile(source: str) -> jinja2.Template:
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment.from_string(source)
+
+
+def _in_time(pieces: Iterator[str]) -> Iterator[str]:
+    """Some templates take a time that grows with the square of the number of messages."""
+    deadline = time.monotonic() + _MOST_SECONDS
+    for piece in pieces:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"it took over {_MOST_SECONDS} seconds; send fewer messages")
+        yield piece
 
 
 def check_syntax(source: str, origin: str) -> None:
@@ -144,10 +155,12 @@ class ChatTemplate:
         plain = [as_templates_expect(message) for message in messages]
         values = {**_DEFAULT_VALUES, **self._special_tokens, **values, "messages": plain}
         if continue_final_message:
+            if plain[-1].get("tool_calls"):
+                raise InputError("a message with tool calls cannot be continued")
             plain[-1] = {**plain[-1], "content": plain[-1]["content"] + _END_OF_PROMPT}
             values["add_generation_prompt"] = False
         try:
-            prompt = _compile(source).render(values)
+            prompt = "".join(_in_time(_compile(source).generate(values)))
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template failed: {error}") from None
         if continue_final_message and _END_OF_PROMPT not in prompt:

@@ -58,7 +58,7 @@ def _functions(conversation: Conversation) -> dict[str, Mapping[str, Any]]:
     if conversation.tool_choice == "none":
         return {}
     if set(allowed or ()) - functions.keys() or (
-        conversation.tool_choice == "required" and not functions
+        conversation.tool_choice == "required" and not (functions if allowed is None else allowed)
     ):
         raise InputError("tool_choice asks for a function that tools lacks")
     return functions if allowed is None else {name: functions[name] for name in allowed}
@@ -136,7 +136,10 @@ class Chat:
         if strict or answer:
             grammar = reply_grammar(reply, strict, answer, may_reason, markers)
         changes: dict[str, Any] = {}
-        if may_reason and _thinking(conversation) is False:  # its template may have no switch
+        is_off = self._values(conversation, reasoning).get("enable_thinking") is False
+        # Not every template has a switch. Its own values are for the template alone.
+        is_off = is_off and not conversation.template_values.keys() & _SWITCHES
+        if may_reason and is_off and params.thinking_token_budget is None:
             changes["thinking_token_budget"] = 0
         if calls and (stop := self._tokenizer.added_tokens.get(calls[0].stop)) is not None:
             changes["stop_token_ids"] = [*params.stop_token_ids, stop]
@@ -174,7 +177,8 @@ class Chat:
         if effort := conversation.effort:
             asked["reasoning_effort"] = _nearest_effort(effort, form.efforts if form else ())
         values: dict[str, Any] = {}
-        for layer in self._default_values, asked, conversation.template_values:
+        unasked = {} if conversation.thinks_unasked else {"enable_thinking": False}
+        for layer in unasked, self._default_values, asked, conversation.template_values:
             switches = [layer[name] for name in _SWITCHES if isinstance(layer.get(name), bool)]
             values |= dict.fromkeys(_SWITCHES, switches[0]) if switches else {}
             values |= layer

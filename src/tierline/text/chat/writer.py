@@ -4,12 +4,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tierline.errors import InputError
 from tierline.text.chat.conversation import function_of
 from tierline.text.chat.formats import FALLBACK, CallFormat, Pairs
 
 
 def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tools, calls and documents have to be JSON: {error}") from None
 
 
 def _value(value: Any, pairs: Pairs) -> str:
