@@ -17,7 +17,7 @@ RUN python -m venv /opt/tierline
 
 FROM compiler AS build
 COPY . /source
-RUN HOME=/root pip install --no-cache-dir '/source[mpi]'
+RUN HOME=/root pip install --no-cache-dir '/source[mpi,router]'
 
 # PyPI's PyTorch brings CUDA's libraries, NCCL and Triton. Triton needs the compiler as it runs, and
 # without libibverbs and its providers NCCL falls back from InfiniBand and RoCE to TCP.
@@ -25,7 +25,7 @@ FROM compiler AS cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 COPY . /source
-RUN HOME=/root pip install --no-cache-dir '/source[mpi,torch]'
+RUN HOME=/root pip install --no-cache-dir '/source[mpi,router,torch]'
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from hypothesis import settings
 from tests.checkpoints import SHARED_GPU, random_model, write_config, write_tokenizer
 from tests.cluster.processes import Started
 from tests.scripted import write_scripted
+from tests.stores import Store
 from tierline import LLM
 from tierline.backends.gpus import pytorch_sees_a_gpu, why_no_gpu
 from tierline.cli.main import run
@@ -54,7 +56,8 @@ def pytest_runtest_setup(item):
 def clean_environment(monkeypatch, caplog):
     monkeypatch.delenv("VLLM_CPU_KVCACHE_SPACE", raising=False)
     monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
-    monkeypatch.delenv("TIERLINE_LOG_LEVEL", raising=False)
+    for name in "LOG_LEVEL", "REMOTE_CACHE_PASSWORD", "REMOTE_CACHE_SECRET":
+        monkeypatch.delenv(f"TIERLINE_{name}", raising=False)
     for name in "TIERLINE", "VLLM", "OPENAI", "ANTHROPIC":
         monkeypatch.delenv(f"{name}_API_KEY", raising=False)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -118,6 +121,20 @@ def make_torch_llm(request, make_llm):
     if request.param == "simulated gpu":
         request.getfixturevalue("gpu")
     return partial(make_llm, backend="pytorch", **SHARED_GPU if request.param == "cuda" else {})
+
+
+@pytest.fixture
+def make_store():
+    made = []
+
+    def make(*flags, **options):
+        made.append(Store(Path(folder, str(len(made))), *flags, **options))
+        return made[-1]
+
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short
+        yield make
+        for store in made:
+            store.stop()
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from tierline.llm.llm import LLM
 from tierline.runtime import Runtime
 from tierline.runtime.workers.local import LocalWorker
 from tierline.runtime.workers.runner import ModelRunner
-from tierline.storage.tiers import DiskTier
+from tierline.storage.store import BlockStore
+from tierline.storage.tiers import DiskTier, StoreTier
 
 T = TypeVar("T")
 
@@ -41,6 +42,11 @@ class Probe:
     @property
     def backend(self) -> RankBackend:
         return self._runner.backend
+
+    @property
+    def remote(self) -> StoreTier[BlockStore]:
+        assert self._runner.remote is not None, "there is no remote tier"
+        return self._runner.remote
 
     @property
     def disk(self) -> DiskTier:

@@ -226,3 +226,32 @@ def test_bad_flags(tierline, arguments):
 def test_a_command_that_needs_other_ranks_earns_a_warning(tierline, caplog):
     tierline("deploy", "slurm", "--nodes=2", "--", "tierline", "bench", "--tp", "8", "--pp=2")
     assert "needs tp x pp x cp = 16 ranks, but gets 2" in caplog.text
+
+
+def test_a_stack_wires_its_replicas_to_its_cache(tierline):
+    flags = "--replicas=3", "--cache-size=4GiB", "--name=on"
+    done = tierline("deploy", "stack", *flags, "--", "tierline", "serve", "m")
+    replicas, _, cache = (b for b in yaml.safe_load_all(done.out) if b["kind"] == "Deployment")
+    [server], [store] = (b["spec"]["template"]["spec"]["containers"] for b in (replicas, cache))
+    added = ["--host=0.0.0.0", "--port=8000", "--remote-cache-url=redis://on-cache:6379"]
+    assert (replicas["spec"]["replicas"], server["command"][3:]) == (3, added)
+    assert server["env"][0]["valueFrom"] == store["env"][0]["valueFrom"]
+    assert store["args"][:4] == ["--maxmemory", str(4 << 30), "--maxmemory-policy", "allkeys-lru"]
+    assert store["resources"]["limits"]["memory"] == "5632Mi" and "Autoscaler" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("-- tierline bench", "runs `tierline serve`"),
+        ("--max-replicas=1 -- tierline serve m", "under --replicas"),
+        ("--queue-target=1 -- tierline serve m", "needs --max-replicas"),
+        ("-- tierline serve m --host=127.0.0.1", "has to reach the server"),
+        ("-- tierline serve m --api-key=hunter2", "written into the manifest"),
+        ("-- tierline serve m --remote-cache-url=redis://:hunter2@a", "has a password"),
+        ("--env=TIERLINE_REMOTE_CACHE_SECRET=hunter2 -- tierline serve m", "from the Secret"),
+    ],
+)
+def test_a_stack_that_could_not_work_or_would_hold_a_secret_is_refused(tierline, arguments, cause):
+    done = tierline("deploy", "stack", *arguments.split())
+    assert done.status == 2 and cause in done.err and "hunter2" not in done.err + done.out

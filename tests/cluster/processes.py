@@ -28,6 +28,7 @@ class Started:
         self._mark, self._log = uuid.uuid4().hex, log
         path = f"{BIN}:{os.environ['PATH']}"
         own = {**os.environ, "PATH": path, "UCX_TLS": "self,sm", _MARK: self._mark, **variables}
+        own["SPT_NOENV"] = "1"  # or a router, in renaming its process, would overwrite the mark
         with log.open("a") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),

@@ -50,11 +50,11 @@ def hits(seed, disk_has_memory):
     near = manager.find_in_memory(request)
     assert near.tokens == furthest(groups, keys, length, size, cache.in_memory)
     assert not asked
-    far = manager.find_on_disk(request, near)
+    far = manager.find_in_stores(request, near)
     assert len(asked) == len(set(asked))
-    assert far.on_disk <= disk
+    assert far.to_load <= disk
     best = furthest(groups, keys, length, size, lambda key: key in disk or cache.in_memory(key))
-    found = furthest(groups, keys, length, size, lambda k: k in far.on_disk or cache.in_memory(k))
+    found = furthest(groups, keys, length, size, lambda k: k in far.to_load or cache.in_memory(k))
     assert near.tokens <= far.tokens <= found
     # Once a group's run of blocks has gone to the disk, the rest of that run must be there too.
     assert far.tokens == best if disk_has_memory else far.tokens <= best

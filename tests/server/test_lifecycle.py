@@ -75,8 +75,8 @@ def test_https_with_open_metrics_from_a_file(own_server, tmp_path):
     ("flags", "cause"),
     [
         (["--enable-lora"], "LoRA is not supported"),
-        (["--data-parallel-size=2"], "one server for each replica"),
-        (["-dp", "2", "-O3", "-q", "int8", "--task=generate"], "one server for each replica"),
+        (["--data-parallel-size=2", "--api-key=a"], "cannot apply --api_key"),
+        (["-dp", "2", "-O3", "-q", "int8", "--task=generate", "--root-path=a"], "a proxy in front"),
         (["-q", "int3"], "quantization cannot be 'int3'"),
         (["-q=int3"], "quantization cannot be 'int3'"),
         (["--tool-call-parser=other"], "'mistral'"),

@@ -26,6 +26,7 @@ from tierline.bench.targets.engine.target import EngineTarget
 from tierline.bench.targets.interface import Target
 from tierline.bench.workloads.sample import conversations_of
 from tierline.bench.workloads.synthetic import DEFAULT_SEED
+from tierline.config.names import REMOTE_URL
 from tierline.config.resolve import DISK_BYTES
 from tierline.errors import EngineError, InputError
 from tierline.progress import progress_bar
@@ -86,16 +87,16 @@ def _started(benchmark: Benchmark) -> Iterator[Run]:
     b.check()
     with ExitStack() as stack:
         salt, apart = None, state in ("cold", "primed")
-        if b.endpoint:
-            salt = secrets.token_hex(16) if apart else None
-        elif apart := apart and bool(b.config.value(DISK_BYTES)):
+        if apart and (b.endpoint or b.config.value(REMOTE_URL)):
+            salt = secrets.token_hex(16)
+        if scratch := apart and not b.endpoint and bool(b.config.value(DISK_BYTES)):
             b = replace(b, config=stack.enter_context(scratch_tier(b.config)))
-        if state == "primed" and apart:
-            _finish(_start(replace(b, warmup=0, cache_state=None), salt, apart), lambda: None)
-        yield _start(b, salt, apart)
+        if state == "primed" and (salt or scratch):
+            _finish(_start(replace(b, warmup=0, cache_state=None), salt, scratch), lambda: None)
+        yield _start(b, salt, scratch)
 
 
-def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
+def _start(benchmark: Benchmark, salt: str | None, scratch: bool) -> Run:
     """Checks all that can be checked before it loads the weights."""
     b, settings = benchmark, benchmark.config.settings
     greedy = b.endpoint is not None or not settings.has_sampling_defaults
@@ -128,9 +129,10 @@ def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
     not_applied |= b.flags_not_applied | workload.flags_not_applied(b.shaping)
     if b.time_scale is not None and workload.is_timed and load.arrivals != "trace":
         not_applied["--time_scale"] = "the requests do not arrive at the trace's times"
-    if b.cache_state in ("warm", "primed") and not (b.endpoint or b.config.value(DISK_BYTES)):
+    is_kept = b.endpoint or b.config.value(DISK_BYTES) or b.config.value(REMOTE_URL)
+    if b.cache_state in ("warm", "primed") and not is_kept:
         not_applied["--cache_state"] = "there is no disk tier, and the others always start empty"
-    if salt and b.cache_state and server.ignores_salts(load):
+    if b.endpoint and salt and b.cache_state and server.ignores_salts(load):
         salt = None
         not_applied["--cache_state"] = "the server ignores cache_salt; restart it instead"
     for name, reason in not_applied.items():
@@ -141,8 +143,9 @@ def _start(benchmark: Benchmark, salt: str | None, apart: bool) -> Run:
         state = "unknown" if not salt else "primed" if b.cache_state == "primed" else "salted"
     else:
         runtime = Runtime(config, model, max(sample.length for sample in workload.samples))
-        target = EngineTarget(runtime, b.command, b.profile, scratch_tier=apart)
-        state = "warm" if runtime.loaded.disk_tier.blocks_at_start else "cold"
+        target = EngineTarget(runtime, b.command, b.profile, scratch, salt)
+        is_shared = runtime.loaded.remote_url and b.cache_state != "cold"
+        state = "warm" if runtime.loaded.disk_tier.blocks_at_start or is_shared else "cold"
     names, not_applied = (b.command, b.model_name, b.model_path), not_applied | target.not_applied
     return Run(*names, workload, load, b.warmup, b.slo, state, target, not_applied)
 
@@ -153,7 +156,7 @@ def _endpoint(b: Benchmark, url: str, model_info: ModelInfo, salt: str | None) -
     key = b.api_key or os.environ.get("TIERLINE_API_KEY") or os.environ.get("OPENAI_API_KEY")
     timeout = b.request_timeout or DEFAULT_TIMEOUT
     return EndpointTarget(
-        b.config, model_info, Address.of(url, key), b.served_model_name, timeout, salt
+        b.config, model_info, Address.of(url, key), b.served_model_name, timeout, salt, b.replica
     )
 
 

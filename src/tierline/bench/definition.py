@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,6 +50,7 @@ class Benchmark:
     cache_state: str | None = None
     endpoint: str | None = field(default=None, repr=False)
     api_key: str | None = field(default=None, repr=False)
+    replica: Sequence[str] = field(default=(), repr=False)
     served_model_name: str | None = None
     request_timeout: float | None = None
     profile: bool = False
@@ -74,7 +75,7 @@ class Benchmark:
         """That the flags go together."""
         local, remote = (
             ("profile", "iteration_log"),
-            ("served_model_name", "request_timeout", "api_key"),
+            ("served_model_name", "request_timeout", "api_key", "replica"),
         )
         for name in local if self.endpoint else remote:
             if getattr(self, name):

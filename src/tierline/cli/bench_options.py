@@ -98,6 +98,12 @@ def load_options(concurrency: int) -> Callable[[F], F]:
         click.option("--sampler_options", type=FILE, help="A YAML file of sampling parameters."),
         click.option("--endpoint", metavar="URL", help="Measure this OpenAI-compatible server."),
         click.option("--api_key", help="For the server. Or set TIERLINE_API_KEY."),
+        click.option(
+            "--replica",
+            metavar="URL",
+            multiple=True,
+            help="A server behind it, whose /metrics are read.  [default: those that it lists]",
+        ),
         click.option("--served_model_name", help="The server's name for the model."),
         click.option(
             "--request_timeout",

@@ -1,18 +1,21 @@
 """`tierline deploy`."""
 
+import dataclasses
 import logging
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
 
-from tierline.cli.deploy_server import find_server
+from tierline.cli.deploy_server import find_server, replica_command
 from tierline.cli.options import F, Group, with_options
 from tierline.cluster import environment
 from tierline.cluster.kubernetes.manifest import PodOptions, lws_manifest
+from tierline.cluster.kubernetes.stack import Stack, StackOptions
 from tierline.cluster.launch.deployment import Deployment, Volume, slurm_script
+from tierline.config.remote_url import PASSWORD_VARIABLE, SECRET_VARIABLE
 from tierline.config.sizes import parse_size
 from tierline.errors import InputError, shown
 from tierline.logs import show_logs
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _COMMAND_FOLLOWS = {"allow_interspersed_args": False}
 _SECONDS = click.IntRange(1, 1_000_000)
+_REPLICAS = click.IntRange(1, 100_000)
 _HOUR = 3600
 
 
@@ -63,6 +67,39 @@ def _common_options() -> Callable[[F], F]:
     return with_options(options)
 
 
+def _pod_options() -> Callable[[F], F]:
+    options: list[Callable[[F], F]] = [
+        click.option(
+            "--image",
+            type=_IMAGE,
+            help="Built from the Dockerfile.  [default: tierline:latest, or tierline:cuda]",
+        ),
+        click.option("--namespace", type=_OBJECT_NAME),
+        click.option(
+            "--secret", type=_OBJECT_NAME, help="Has the pods' secrets.  [default: NAME-token]"
+        ),
+        click.option(
+            "--volume",
+            type=_matching(f"{_OBJECT}:/[^:]+(:ro)?", "CLAIM:/PATH or CLAIM:/PATH:ro"),
+            metavar="CLAIM:PATH[:ro]",
+            multiple=True,
+            help="A PersistentVolumeClaim that every pod mounts, for models and reports.",
+        ),
+        click.option(
+            "--join-timeout",
+            type=_SECONDS,
+            default=_HOUR,
+            help="Seconds that pods wait for one that is being scheduled, or pulling its image.",
+        ),
+        click.option(
+            "--load-timeout",
+            type=_SECONDS,
+            help=f"Seconds more for a server to fetch and load its model.  [default: {_HOUR}]",
+        ),
+    ]
+    return with_options(options)
+
+
 def _warn_of_world(command: Sequence[str], ranks: int) -> None:
     words = " ".join(command)
     sizes = dict(re.findall(r" --(tp|pp|cp)(?:[-_]size)?[ =]([0-9]{1,4})\b", words))
@@ -71,17 +108,29 @@ def _warn_of_world(command: Sequence[str], ranks: int) -> None:
         logger.warning("The command needs tp x pp x cp = %d ranks, but gets %d", needed, ranks)
 
 
+def _bytes(flag: str, given: str) -> int:
+    try:
+        size = parse_size(re.sub("(?<=[KMGT]i)$", "B", given))
+    except ValueError as error:
+        raise InputError(f"{flag} cannot be {shown(given)}: {error}") from None
+    if size < 1 << 26:
+        raise InputError(f"{flag} is only {size} bytes; give a unit, as in 32GiB")
+    return size
+
+
+def _refuse_secrets(words: Sequence[str], variables: Mapping[str, str]) -> None:
+    """What is written down gets passed around."""
+    if names := variables.keys() & {environment.TOKEN, PASSWORD_VARIABLE, SECRET_VARIABLE}:
+        raise InputError(f"{min(names)} comes from the Secret; leave it out of --env")
+    if any(re.search(r"(rediss?|valkeys?|unix)://(\S*:\S*@|\S*password=)", w, re.I) for w in words):
+        raise InputError(f"the remote tier's URL has a password; set {PASSWORD_VARIABLE} instead")
+
+
 def _deployment(memory: str, env: Sequence[str], gpus: bool | None, **given: Any) -> Deployment:
     show_logs()
-    try:
-        size = parse_size(re.sub("(?<=[KMGT]i)$", "B", memory))
-    except ValueError as error:
-        raise InputError(f"--memory cannot be {shown(memory)}: {error}") from None
-    if size < 1 << 26:
-        raise InputError(f"--memory is only {size} bytes; give a unit, as in 32GiB")
+    size = _bytes("--memory", memory)
     variables = {name: value for name, _, value in (item.partition("=") for item in env)}
-    if environment.TOKEN in variables:
-        raise InputError(f"{environment.TOKEN} comes from the Secret; leave it out of --env")
+    _refuse_secrets(given["command"], variables)
     for text in (*given["command"], *env):
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{shown(text)} is not UTF-8, so it cannot be written down")
@@ -107,36 +156,12 @@ def deploy() -> None:
 
 
 @deploy.command(context_settings=_COMMAND_FOLLOWS)
-@click.option(
-    "--image",
-    type=_IMAGE,
-    help="Built from the Dockerfile.  [default: tierline:latest, or with GPUs tierline:cuda]",
-)
-@click.option("--namespace", type=_OBJECT_NAME)
-@click.option("--secret", type=_OBJECT_NAME, help="Has the key `token`.  [default: NAME-token]")
-@click.option(
-    "--volume",
-    type=_matching(f"{_OBJECT}:/[^:]+(:ro)?", "CLAIM:/PATH or CLAIM:/PATH:ro"),
-    metavar="CLAIM:PATH[:ro]",
-    multiple=True,
-    help="A PersistentVolumeClaim that every pod mounts, for models and reports.",
-)
+@_pod_options()
 @click.option(
     "--expose",
     type=click.IntRange(1, 65535),
     metavar="PORT",
     help="Open this port of the leader as the Service NAME-api, for `tierline serve`.",
-)
-@click.option(
-    "--join-timeout",
-    type=_SECONDS,
-    default=_HOUR,
-    help="Seconds that pods wait for one that is still being scheduled, or pulling its image.",
-)
-@click.option(
-    "--load-timeout",
-    type=_SECONDS,
-    help=f"Seconds more that a server gets to fetch and load its model.  [default: {_HOUR}]",
 )
 @click.option(
     "--probe",
@@ -166,6 +191,53 @@ def lws(
         raise InputError("--load-timeout sets a server's start-up probe, and this group has none")
     options = PodOptions(image, secret, _volumes(volume), join_timeout, server)
     click.echo(lws_manifest(job, options, namespace, expose), nl=False, color=True)
+
+
+@deploy.command(context_settings=_COMMAND_FOLLOWS)
+@click.option("--replicas", type=_REPLICAS, default=2, help="With an autoscaler, the fewest.")
+@click.option("--max-replicas", type=_REPLICAS, help="Add an autoscaler, which goes up to this.")
+@click.option(
+    "--queue-target", type=_REPLICAS, help="Waiting requests for each replica.  [default: 4]"
+)
+@click.option(
+    "--policy",
+    type=click.Choice(["cache_aware", "round_robin", "power_of_two", "consistent_hash"]),
+    default="cache_aware",
+    help="How the router picks a replica.",
+)
+@click.option("--cache-size", metavar="SIZE", help="Add a Valkey as the remote tier.")
+@click.option("--cache-image", type=_IMAGE, default="valkey/valkey:9")
+@click.option(
+    "--monitoring-namespace",
+    type=_OBJECT_NAME,
+    default="monitoring",
+    help="Its pods may reach the replicas, to read their metrics.",
+)
+@_pod_options()
+@_common_options()
+def stack(
+    image: str | None,
+    secret: str | None,
+    volume: Sequence[str],
+    join_timeout: int,
+    load_timeout: int | None,
+    **given: Any,
+) -> None:
+    """Kubernetes replicas of `tierline serve`, behind a router."""
+    own = {field.name: given.pop(field.name) for field in dataclasses.fields(StackOptions)}
+    if (own["max_replicas"] or own["replicas"]) < own["replicas"]:
+        raise InputError("--max-replicas is under --replicas")
+    if own["queue_target"] and not own["max_replicas"]:
+        raise InputError("--queue-target needs --max-replicas")
+    own["queue_target"] = own["queue_target"] or 4
+    own["cache_size"] = own["cache_size"] and _bytes("--cache-size", own["cache_size"])
+    given["command"], port = replica_command(given["command"], bool(own["cache_size"]))
+    job = _deployment(**given)
+    server = find_server(job.command, port, "http", load_timeout or _HOUR)
+    assert server
+    image = image or f"tierline:{'cuda' if job.gpus else 'latest'}"
+    pods = PodOptions(image, secret or f"{job.name}-token", _volumes(volume), join_timeout, server)
+    click.echo(Stack(job, pods, server, StackOptions(**own)).manifest(), nl=False, color=True)
 
 
 @deploy.command(context_settings=_COMMAND_FOLLOWS)

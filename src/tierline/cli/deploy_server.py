@@ -77,3 +77,23 @@ def find_server(
     drain_seconds = flags.get("shutdown_timeout", ServerOptions.shutdown_timeout)
     probe = probe or _probe_for(flags, is_complete)
     return Server(port or 0, probe, _HEALTH_PATH, load_seconds, drain_seconds)
+
+
+def replica_command(command: Sequence[str], has_cache: bool) -> tuple[list[str], int]:
+    """The command of a server that a router can reach, and its port."""
+    if (flags := _serve_flags(command)) is None:
+        raise InputError("a stack runs `tierline serve`; give that command after --")
+    unwanted = {
+        "ssl_certfile": "the router talks plain HTTP to the replicas",
+        "data_parallel_size": "give --replicas",
+        "api_key": "it would be written into the manifest, so check keys in a gateway",
+    }
+    if has_cache:
+        unwanted["remote_cache_url"] = "--cache-size sets it"
+    if names := unwanted.keys() & flags.keys():
+        raise InputError(f"leave --{min(names)} out of the command: {unwanted[min(names)]}")
+    if flags.get("host", "0.0.0.0") not in ("0.0.0.0", "::") or flags.get("port") == 0:
+        raise InputError("the router has to reach the server; leave --host and --port 0 out")
+    added = {"host": "0.0.0.0", "port": ServerOptions.port}
+    words = [f"--{name}={value}" for name, value in added.items() if name not in flags]
+    return [*command, *words], flags.get("port", ServerOptions.port)

@@ -14,6 +14,7 @@ from tierline.config.names import (
     DISK_PATH,
     FIELDS,
     HOST_BYTES,
+    REMOTE_URL,
     SHORTHANDS,
     field_of,
     meant_setting,
@@ -51,6 +52,7 @@ SETTING_FLAGS = {
     "--host_cache_size": HOST_BYTES,
     "--disk_cache_path": DISK_PATH,
     "--disk_cache_size": DISK_BYTES,
+    "--remote_cache_url": REMOTE_URL,
     "--max_input_len": "max_input_len",
     "--beam_width": "max_beam_width",
     "--custom_tokenizer": "custom_tokenizer",
@@ -162,7 +164,7 @@ def help_for(name: str) -> dict[str, Any]:
     elif name.endswith(("_bytes", "_cache_size")):
         metavar = "SIZE"
     else:
-        metavar = "PATH" if name == DISK_PATH else "VALUE"
+        metavar = {DISK_PATH: "PATH", REMOTE_URL: "URL"}.get(name, "VALUE")
     return {"metavar": metavar, "help": _HELP.get(name, field.description)}
 
 

@@ -60,6 +60,7 @@ class _Serve(Command):
             else:
                 has_model = True
             words.append(word)
+        ctx.meta["serve.arguments"] = words[:]
         return super().parse_args(ctx, words)
 
 
@@ -121,6 +122,12 @@ def _api_keys(given: tuple[str, ...]) -> tuple[str, ...]:
 @server_option("host", "The address to listen on.")
 @server_option("port", "0 takes a free one.", type=click.IntRange(0, 65535))
 @request_options
+@server_option(
+    "data_parallel_size",
+    "Run this many replicas behind a router.",
+    "-dp",
+    type=click.IntRange(1, 1024),
+)
 @server_option("api_key", f"Guards all but /health. Or set {_KEY_VARIABLES[0]}.", multiple=True)
 @server_option("public_metrics", "Serve /metrics without the key.", is_flag=True)
 @server_option(
@@ -158,9 +165,10 @@ def _api_keys(given: tuple[str, ...]) -> tuple[str, ...]:
 def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs.
 
-    The KV cache has up to three tiers, which keep prompts that the server has seen so that it need
+    The KV cache has up to four tiers, which keep prompts that the server has seen so that it need
     not compute them again. --kv_cache_memory_bytes sizes the first, --host_cache_size adds one in
     host memory, and --disk_cache_path with --disk_cache_size adds one that outlives the server.
+    --remote_cache_url adds one that replicas share.
 
     Each top-level setting is a flag too, also by its name in vLLM or trtllm-serve.
     """
@@ -176,6 +184,13 @@ def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
     options["root_path"] = root_path(options["root_path"])
     options["served_model_name"] = options["served_model_name"] or (str(config.settings.model),)
 
-    from tierline.server import lifecycle  # slow to import, and no use to --help
+    server = ServerOptions(**options)
+    # These are slow to import, and no use to --help.
+    if server.data_parallel_size > 1:
+        from tierline.server.replicas import serve_replicas
 
-    lifecycle.serve(config, ServerOptions(**options))
+        serve_replicas(config, server, context.meta["serve.arguments"])
+    else:
+        from tierline.server import lifecycle
+
+        lifecycle.serve(config, server)

@@ -25,7 +25,6 @@ _SETTINGS = {
 _SHORT = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
     "compilation_config": "-O",
 }
 _IN_HELP = {

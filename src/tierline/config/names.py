@@ -16,6 +16,7 @@ HOST_BYTES = "kv_cache_config.host_cache_size"
 MAX_TOKENS = "kv_cache_config.max_tokens"
 DISK_PATH = "kv_cache_config.disk_cache_path"
 DISK_BYTES = "kv_cache_config.disk_cache_size"
+REMOTE_URL = "kv_cache_config.remote_cache_url"
 OFFLOAD_PRIORITY = "kv_cache_config.secondary_offload_min_priority"
 EXPERT_SIZES = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 
@@ -38,6 +39,7 @@ ALIASES = {
     "host_cache_size": HOST_BYTES,
     "disk_cache_path": DISK_PATH,
     "disk_cache_size": DISK_BYTES,
+    "remote_cache_url": REMOTE_URL,
     # vLLM's names.
     "hf_overrides": "model_kwargs",
     "max_model_len": "max_seq_len",

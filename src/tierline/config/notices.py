@@ -14,6 +14,7 @@ from tierline.config.names import (
     GPU_UTILIZATION,
     HOST_BYTES,
     OFFLOAD_PRIORITY,
+    REMOTE_URL,
 )
 from tierline.config.settings import Settings
 
@@ -77,7 +78,7 @@ def idle_for_cache(settings: Settings) -> Reasons:
     cache = settings.kv_cache_config
     if not cache.enable_block_reuse:
         no_reuse = "kv_cache_config.enable_block_reuse is off"
-        yield from _each(no_reuse, DISK_PATH, OFFLOAD_PRIORITY, _STATE_INTERVAL)
+        yield from _each(no_reuse, DISK_PATH, REMOTE_URL, OFFLOAD_PRIORITY, _STATE_INTERVAL)
         yield "speculative_config.is_public_pool", no_reuse
         preempts = settings.scheduler_config.capacity_scheduler_policy == "MAX_UTILIZATION"
         if cache.host_cache_size and not preempts:  # or it would hold preempted requests' blocks
@@ -86,8 +87,8 @@ def idle_for_cache(settings: Settings) -> Reasons:
             yield "scheduler_config.enable_prefix_aware_scheduling", no_reuse
     if not cache.disk_cache_size:
         yield DISK_PATH, f"{DISK_BYTES} is 0"
-        if not cache.host_cache_size:
-            yield OFFLOAD_PRIORITY, "there is no host or disk tier"
+        if not (cache.host_cache_size or cache.remote_cache_url):
+            yield OFFLOAD_PRIORITY, "there is no tier below the first"
 
 
 def idle_for_steps(settings: Settings) -> Reasons:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tierline.config import notices
+from tierline.config import notices, remote_url
 from tierline.config.assignments import (
     Assignment,
     from_document,
@@ -31,6 +31,7 @@ from tierline.config.names import (
     HOST_BYTES,
     MAX_TOKENS,
     OFFLOAD_PRIORITY,
+    REMOTE_URL,
     meant_setting,
 )
 from tierline.config.settings import CACHE_SPACE_VARIABLE, Settings, cache_bytes_from_environment
@@ -66,6 +67,8 @@ class Configuration:
         values = self.settings.model_dump(mode="json", fallback=repr)
         # These often hold tokens, and reports get passed around.
         values["env_overrides"] = values["env_overrides"] and dict.fromkeys(values["env_overrides"])
+        if url := (cache := values["kv_cache_config"])["remote_cache_url"]:
+            cache["remote_cache_url"] = remote_url.without_secrets(url)
         return values
 
     def _has_one_cache_size(self) -> bool:
@@ -193,6 +196,8 @@ def _conflicts(config: Configuration) -> Iterator[Assignment]:
     ):
         if config.value(given) and config.value(needed) is None:
             yield conflict(given, f"{given} needs {needed} too, such as {example}")
+    if (url := config.value(REMOTE_URL)) is not None and (problem := remote_url.problem_with(url)):
+        yield conflict(REMOTE_URL, f"{REMOTE_URL} {problem}")
     if speculation := settings.speculative_config:
         name = next(name for name in config.origins if name.startswith("speculative_config"))
         if speculation.mode is None:

@@ -95,8 +95,14 @@ class KvCacheConfig(ForeignKvCacheFields):
     disk_cache_size: Size | None = setting(
         None, "The disk tier's size limit, for all models and processes together. 0 turns it off."
     )
+    remote_cache_url: str | None = setting(
+        None,
+        "The Valkey or Redis store of the remote tier, whose blocks replicas share: redis://HOST,"
+        " rediss://HOST or unix:///PATH.",
+        repr=False,
+    )
     secondary_offload_min_priority: int = setting(
-        30, "Blocks of a lower priority stay out of the host and disk tiers.", ge=0, le=100
+        30, "Blocks of a lower priority stay out of the tiers below the first.", ge=0, le=100
     )
     tokens_per_block: int = setting(
         32, "How many tokens a KV cache block holds. It must be a power of two.", ge=2, le=4096

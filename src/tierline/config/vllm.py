@@ -34,7 +34,7 @@ class VllmFields(Block):
     cpu_offload_gb: float = noticed("weights are not offloaded", 0.0)
     distributed_executor_backend: Any = noticed(NO_RAY, "mp", "uni")
     ray_workers_use_nsight: bool = noticed(NO_RAY, False)
-    data_parallel_size: int = refused("start one server for each replica", 1)
+    data_parallel_size: int = refused("only `tierline serve` starts replicas", 1)
     enable_expert_parallel: bool = noticed("give the number of groups with --ep", False)
     enable_eplb: bool = noticed(FIXED_EXPERTS, False)
     eplb_config: Any = noticed(FIXED_EXPERTS)

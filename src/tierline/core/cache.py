@@ -2,13 +2,24 @@
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass
+from typing import Protocol
 
 from tierline.core.counters import Counters
 from tierline.core.eviction import Entry
 from tierline.core.host_pool import HostPool
 from tierline.core.pool import BlockPool
 from tierline.core.retention import Standing
-from tierline.core.transfers import Load, Save, Swap, Transfer
+from tierline.core.transfers import Load, LookUp, Save, Swap, Transfer
+
+
+class Remote(Protocol):
+    """What is known of the remote tier without waiting."""
+
+    def answers(self) -> bool:
+        """Whether a look-up is worth its wait."""
+
+    def is_quicker(self, blocks: int, tokens: int) -> bool:
+        """Whether loading these blocks beats computing the tokens that they stand for."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,11 @@ class Tiers:
     host_blocks: int = 0
     on_disk: Callable[[bytes], bool] | None = None  # a guess, since the load may still fail
     offload_priority: int = 0  # the lowest that goes below the first tier
+    remote: Remote | None = None
+
+    @property
+    def has_store(self) -> bool:
+        return bool(self.on_disk or self.remote)
 
 
 class Cache:
@@ -29,6 +45,7 @@ class Cache:
         self.host = HostPool(tiers.host_blocks)
         self.counters = Counters()
         self.now = 0  # microseconds since the epoch, set by the owner
+        self.look_ups: list[LookUp] = []  # which the owner takes
         self._transfers: list[Transfer] = []
 
     def take_transfers(self) -> list[Transfer]:
@@ -65,7 +82,7 @@ class Cache:
             self.counters.host_evictions += self.host.full
             save_to = self.host.admit(evicted, self.now)
             self.counters.offloaded += save_to is not None
-        if self.tiers.host_blocks or self.tiers.on_disk:
+        if self.tiers.host_blocks or self.tiers.has_store:
             self._transfers.append(Swap(block, save_to, restore_from))
         return block
 

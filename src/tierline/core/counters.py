@@ -18,6 +18,8 @@ class Counters:
     primary_hit_tokens: int = 0
     host_hit_tokens: int = 0
     disk_hit_tokens: int = 0
+    remote_hit_tokens: int = 0
+    recomputed_remote_tokens: int = 0  # the remote tier had them, but computing was quicker
 
     # These matched an earlier request's, but no window or recurrent state was left to resume from.
     state_miss_tokens: int = 0
@@ -36,7 +38,8 @@ class Counters:
 
     @property
     def hit_tokens(self) -> int:
-        return self.primary_hit_tokens + self.host_hit_tokens + self.disk_hit_tokens
+        stored = self.disk_hit_tokens + self.remote_hit_tokens
+        return self.primary_hit_tokens + self.host_hit_tokens + stored
 
     @property
     def accepted_tokens(self) -> int:

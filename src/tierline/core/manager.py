@@ -11,7 +11,7 @@ from tierline.core.prefix import Hit, PrefixFinder
 from tierline.core.request import Parked, PendingLoad, Request
 from tierline.core.saves import queue_saves
 from tierline.core.states import StateKeeper
-from tierline.core.transfers import Load
+from tierline.core.transfers import Load, LookUp
 
 
 class CacheManager:
@@ -30,9 +30,19 @@ class CacheManager:
         self._extend_keys(request)
         return self._finder.in_memory(request)
 
-    def find_on_disk(self, request: Request, hit: Hit) -> Hit:
+    def awaits_look_up(self, request: Request, hit: Hit) -> bool:
+        """Asks the remote tier, if that is due. It is for a request that is about to start."""
+        remote = self._cache.tiers.remote
+        is_due = request.remote_keys is None and not request.is_looking_up
+        if remote and is_due and hit.awaits and remote.answers():
+            keys = self._finder.unknown_keys(request, hit)
+            self._cache.look_ups.append(LookUp(request.id, tuple(keys)))
+            request.is_looking_up = True
+        return request.is_looking_up
+
+    def find_in_stores(self, request: Request, hit: Hit) -> Hit:
         """Costs a look at the disk, so it is for a request that is about to start."""
-        return self._finder.with_disk(request, hit)
+        return self._finder.with_stores(request, hit)
 
     def keys_to_come(self, running: Collection[Request]) -> set[bytes]:
         """Has one of the `awaits` of every Hit that these requests are going to lengthen."""
@@ -114,12 +124,12 @@ class CacheManager:
     def start(self, request: Request, hit: Hit) -> None:
         """Gives a request its hit and allocates for the rest. It may then have a `load` pending."""
         cache, tokens, load = self._cache, hit.tokens, None
-        request.started, request.disk_limit = cache.now, None
+        request.started, request.load_limit = cache.now, None
         restored = self._attach(request, hit)
-        if hit.on_disk:
+        if hit.to_load:
             request.load, load = self._plan_load(request, hit)
             # A state stands for all the tokens before it.
-            is_whole = hit.on_disk.isdisjoint(hit.state_keys)
+            is_whole = hit.to_load.isdisjoint(hit.state_keys)
             tokens = request.load.indices[0] * self._size if is_whole else 0
         self._count_hits(hit, tokens, restored)
         self.allocate(request)
@@ -130,12 +140,12 @@ class CacheManager:
         if load:
             cache.queue(load)
         elif self._states:
-            self._states.publish(request)  # renews it on disk
+            self._states.publish(request)  # renews it in the stores
 
     def finish_load(self, request: Request, arrived: int) -> bool:
         """Takes in a Load's leading blocks. If False, the request must be freed and start again."""
         assert request.load is not None
-        (indices, end, first_writable), since = request.load, request.computed
+        (indices, end, first_writable, remote), since = request.load, request.computed
         if is_short := arrived < len(indices):
             end = indices[arrived]
         request.load = None
@@ -143,11 +153,13 @@ class CacheManager:
         self._commit_blocks(request, since)
         lacks_blocks = any(t.group.needs(end).start < t.first for t in request.tables)
         if end < first_writable or lacks_blocks or (is_short and self._states):
-            request.disk_limit = end
+            request.load_limit = end
             return False
         if self._states:
             self._states.publish(request)
-        self._cache.counters.disk_hit_tokens += request.computed - since
+        from_remote = self._size * sum(index in remote for index in range(since // self._size, end))
+        self._cache.counters.remote_hit_tokens += from_remote
+        self._cache.counters.disk_hit_tokens += request.computed - since - from_remote
         self._cache.counters.missed_blocks -= end - since // self._size
         return True
 
@@ -240,7 +252,7 @@ class CacheManager:
         """Fills the tables as far as the hit. Returns the keys that came from the host tier."""
         cache, end = self._cache, self._blocks_for(hit.tokens)
         needed = [*self._finder.needed_keys(hit), *hit.state_keys]
-        held, restored = cache.hold([key for key in needed if key not in hit.on_disk])
+        held, restored = cache.hold([key for key in needed if key not in hit.to_load])
         self.unpark(request)  # before any block is allocated, since it may empty some
         blocks = iter([held[key] if key in held else cache.allocate() for key in needed])
         for table in request.tables:
@@ -258,19 +270,22 @@ class CacheManager:
             for table in request.tables:
                 if index < table.first:
                     continue
-                if table.keys[index] in hit.on_disk:
+                if table.keys[index] in hit.to_load:
                     indices.append(index)
                     keys.append(table.keys[index])
                     blocks.append(table.blocks[index])
                 else:
                     first_writable = index + 1
         for key, block in zip(hit.state_keys, request.state.saved, strict=True):
-            if key in hit.on_disk:
+            if key in hit.to_load:
                 indices.append(end - 1)
                 keys.append(key)
                 blocks.append(block)
-        load = Load(request.id, tuple(keys), tuple(blocks))
-        return PendingLoad(indices, end, first_writable), load
+        places = tuple(place for place, key in enumerate(keys) if key in hit.remote)
+        has_state = not hit.remote.isdisjoint(hit.state_keys)
+        remote = set(range(end) if has_state else (indices[place] for place in places))
+        load = Load(request.id, tuple(keys), tuple(blocks), places)
+        return PendingLoad(indices, end, first_writable, remote), load
 
     def _count_hits(self, hit: Hit, tokens: int, restored: Set[bytes]) -> None:
         size, counters, from_host = self._size, self._cache.counters, 0
@@ -281,6 +296,7 @@ class CacheManager:
             indices = {i for keys in hit.keys for i in range(end) if keys[i] in restored}
             from_host = sum(min(size, tokens - index * size) for index in indices)
         counters.state_miss_tokens += hit.matched - hit.tokens
+        counters.recomputed_remote_tokens += hit.passed_over
         counters.host_hit_tokens += from_host
         counters.primary_hit_tokens += tokens - from_host
 

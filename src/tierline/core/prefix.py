@@ -1,6 +1,6 @@
 """Finds the furthest position of a request at which every cache group can resume."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
@@ -21,7 +21,9 @@ class Hit(NamedTuple):
     state_keys: Sequence[bytes] = ()  # of the recurrent state there
     matched: int = 0  # how far the groups that keep every block could resume, or else `tokens`
     awaits: Sequence[bytes] = ()  # keys that would lengthen it; none if nothing could
-    on_disk: Set[bytes] = frozenset()  # the keys to load; the others are in memory
+    to_load: Set[bytes] = frozenset()  # the other keys are in memory
+    remote: Set[bytes] = frozenset()  # those of them that are not on disk
+    passed_over: int = 0  # further tokens in the remote tier, which are quicker to compute
 
 
 class PrefixFinder:
@@ -46,23 +48,55 @@ class PrefixFinder:
             awaits += (self._states.mark_at(request, position) for position in missed)
         return hit._replace(awaits=awaits)
 
-    def with_disk(self, request: Request, hit: Hit) -> Hit:
-        """A hit in memory, taken as much further as the disk tier seems to allow."""
-        if not (self._cache.tiers.on_disk and hit.awaits):
+    def unknown_keys(self, request: Request, hit: Hit) -> list[bytes]:
+        """All that could lengthen a hit in memory."""
+        start, end = hit.tokens // self._size, self._reusable_blocks(request)
+        keys = [
+            key for n, group in self._groups for key in hit.keys[n][group.needs(start).start : end]
+        ]
+        if states := self._states:
+            # A state is saved block by block, so its mark stands for it.
+            keys += (states.mark_at(request, self._size * n) for n in range(start + 1, end + 1))
+        return keys
+
+    def with_stores(self, request: Request, hit: Hit) -> Hit:
+        """A hit in memory, taken as much further as the disk and the remote tier seem to allow."""
+        tiers = self._cache.tiers
+        if not (tiers.has_store and hit.awaits):
             return hit
-        is_on_disk, on_disk = cache(self._cache.tiers.on_disk), set[bytes]()
+        on_disk = cache(tiers.on_disk) if tiers.on_disk else lambda key: False
+        near = self._extended(request, hit, on_disk) if tiers.on_disk else hit
+        if not (tiers.remote and request.remote_keys):
+            return near
+        found = {*request.remote_keys, *self._marked_states(request, request.remote_keys)}
+        far = self._extended(request, hit, lambda key: key in found or on_disk(key))
+        if far.tokens <= near.tokens:
+            return near._replace(matched=max(near.matched, far.matched))
+        remote = {key for key in far.to_load if not on_disk(key)}
+        if tiers.remote.is_quicker(len(remote), far.tokens - near.tokens):
+            return far._replace(remote=remote)
+        return near._replace(passed_over=far.tokens - near.tokens)
+
+    def _marked_states(self, request: Request, found: Set[bytes]) -> Iterator[bytes]:
+        if states := self._states:
+            for position in range(self._reusable_blocks(request) * self._size, 0, -self._size):
+                if states.mark_at(request, position) in found:
+                    yield from states.keys_at(request, position)
+
+    def _extended(self, request: Request, hit: Hit, is_stored: Callable[[bytes], bool]) -> Hit:
+        stored = set[bytes]()
 
         def count_found(keys: list[bytes]) -> int:
             in_memory = self._count_in_memory(keys)
-            following = list(takewhile(is_on_disk, keys[in_memory:]))
-            on_disk.update(following)
+            following = list(takewhile(is_stored, keys[in_memory:]))
+            stored.update(following)
             return in_memory + len(following)
 
-        limit = self._reusable_blocks(request) if request.disk_limit is None else request.disk_limit
+        limit = self._reusable_blocks(request) if request.load_limit is None else request.load_limit
         far = self._best(request, hit.keys, limit * self._size, count_found)
         if far.tokens <= hit.tokens:
             return hit._replace(matched=max(hit.matched, far.matched))
-        return far._replace(on_disk=on_disk & {*self.needed_keys(far), *far.state_keys})
+        return far._replace(to_load=stored & {*self.needed_keys(far), *far.state_keys})
 
     def needed_keys(self, hit: Hit) -> list[bytes]:
         """Of the blocks in the tables, group by group."""

@@ -1,7 +1,7 @@
 """A request as the scheduler sees it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from tierline.core.retention import ORDINARY, Retention, Standing
 
 class Status(Enum):
     WAITING = auto()  # new or preempted, and holds no blocks
-    LOADING = auto()  # has a place in the batch, but its prefix is on its way from disk
+    LOADING = auto()  # has a place in the batch, but its prefix is on its way from a store
     RUNNING = auto()  # in prefill or decode
     DRAINING = auto()  # has ended, but a Plan or a Load in flight still uses its blocks
     FINISHED = auto()
@@ -36,6 +36,7 @@ class PendingLoad(NamedTuple):
     indices: list[int]  # in the Load's order, which never falls
     end: int  # the request resumes at this block if they all arrive
     first_writable: int  # blocks before this one may be shared
+    remote: Set[int] = frozenset()  # the indices that depend on a block from the remote tier
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +72,9 @@ class Request:
     started: int = 0  # when it last started, in microseconds
     parked: Parked | None = None
     load: PendingLoad | None = None
-    disk_limit: int | None = None  # its next start looks on disk only before this block
+    load_limit: int | None = None  # its next start looks in stores only before this block
+    is_looking_up: bool = False
+    remote_keys: Set[bytes] | None = None  # those that the remote tier has, once it has answered
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -1,4 +1,4 @@
-"""Decides which of a request's blocks go to the disk tier, and how long they stay there."""
+"""Decides which of a request's blocks go to the stores, and how long they stay there."""
 
 from tierline.core.cache import Cache
 from tierline.core.request import Request
@@ -8,9 +8,9 @@ from tierline.core.transfers import Save
 
 def queue_saves(cache: Cache, request: Request, indices: range) -> None:
     """Saves or renews the blocks that the request holds at these indices, which must be full."""
-    if not (cache.tiers.on_disk and indices and request.root is not None):
+    if not (cache.tiers.has_store and indices and request.root is not None):
         return
-    # The disk does not know a block's parent. So a parent gets a later stamp than its
+    # A store does not know a block's parent. So a parent gets a later stamp than its
     # children, and no lower a standing than any of them will have.
     size, now = cache.tiers.block_tokens, cache.now
     standings = dict.fromkeys(indices, ORDINARY)
@@ -31,6 +31,6 @@ def queue_state_saves(cache: Cache, request: Request, keys: list[bytes]) -> None
     table = request.state
     standing = request.standing(table.stopped - 1, cache.now)
     stamp = request.started - table.stopped // cache.tiers.block_tokens
-    for key, block in zip(keys, table.saved, strict=True) if cache.tiers.on_disk else ():
+    for key, block in zip(keys, table.saved, strict=True) if cache.tiers.has_store else ():
         if cache.may_offload(standing):
             cache.queue(Save(key, block, standing, stamp))

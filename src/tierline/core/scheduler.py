@@ -1,6 +1,6 @@
 """Decides which requests run, and which of their tokens each step computes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -126,6 +126,10 @@ class Scheduler:
                 if token in request.stop_tokens or len(request.tokens) == request.max_length:
                     self._finish(request)
 
+    def finish_look_up(self, request_id: int, found: Set[bytes]) -> None:
+        if request := self.waiting.get(request_id):
+            request.is_looking_up, request.remote_keys = False, found
+
     def finish_load(self, request_id: int, blocks: int) -> None:
         """This many of a Load's leading blocks have arrived. The rest will be computed."""
         if request := self._draining.pop(request_id, None):
@@ -171,6 +175,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._manager.park(request)
         self._requeue(request)
+        request.remote_keys = None
         request.preemptions += 1
         self.counters.preemptions += 1
 
@@ -221,6 +226,8 @@ class Scheduler:
         """Starts a waiting request if it can. False means that those behind it must wait too."""
         if not step.takes_prompts:
             return False
+        if request.is_looking_up:
+            return True
         manager = self._manager
         hit = manager.find_in_memory(request)
         waits = self.policy.wait_for_prefixes and not admissions.coming.isdisjoint(hit.awaits)
@@ -228,17 +235,19 @@ class Scheduler:
             return True
         if (cost := manager.cost(request, hit, self._length(request))) > admissions.headroom:
             return False
-        hit = manager.find_on_disk(request, hit)
-        if not (hit.on_disk or step.chunk(hit.tokens, len(request.tokens) - hit.tokens)):
+        if manager.awaits_look_up(request, hit):
+            return True
+        hit = manager.find_in_stores(request, hit)
+        if not (hit.to_load or step.chunk(hit.tokens, len(request.tokens) - hit.tokens)):
             return False
         self._start(request, hit)
         admissions.headroom -= cost
         admissions.coming |= manager.keys_to_come([request])
-        return bool(hit.on_disk) or self._read_prompt(request, step)
+        return bool(hit.to_load) or self._read_prompt(request, step)
 
     def _start(self, request: Request, hit: Hit) -> None:
         self._manager.start(request, hit)
-        request.status = Status.LOADING if hit.on_disk else Status.RUNNING
+        request.status = Status.LOADING if hit.to_load else Status.RUNNING
         self.waiting.remove(request)
         self.running[request.id] = request
         if request.cached_tokens is None:

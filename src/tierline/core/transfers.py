@@ -14,7 +14,7 @@ class Swap(NamedTuple):
 
 
 class Save(NamedTuple):
-    """Puts a block on disk, or renews it there. It stays as it is until its next Swap."""
+    """Puts a block in each store, or renews it there. It stays as it is until its next Swap."""
 
     key: bytes
     block: int
@@ -23,11 +23,20 @@ class Save(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Fills blocks that one request holds, from disk. `Scheduler.finish_load` must follow."""
+    """Fills blocks that one request holds, from stores. `Scheduler.finish_load` must follow."""
 
     request_id: int
     keys: tuple[bytes, ...]
     blocks: tuple[int, ...]
+    remote: tuple[int, ...] = ()  # the places of those that the remote tier has, and not the disk
+    seconds: float = 0  # after which those are given up; the owner sets it
+
+
+class LookUp(NamedTuple):
+    """Asks which of these the remote tier has. `Scheduler.finish_look_up` must follow."""
+
+    request_id: int
+    keys: tuple[bytes, ...]
 
 
 Transfer: TypeAlias = Swap | Save | Load

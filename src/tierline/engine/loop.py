@@ -13,6 +13,7 @@ from tierline.core.transfers import Transfer
 from tierline.engine.guidance import Guidance
 from tierline.engine.job import Job, Update
 from tierline.engine.pacing import Pacer
+from tierline.engine.remote_tier import RemoteTier
 from tierline.engine.speculation.speculator import Speculator
 from tierline.storage import disk
 
@@ -61,8 +62,9 @@ class Engine:
         vocab_size: int,
         pacer: Pacer | None = None,
         speculator: Speculator | None = None,
+        remote: RemoteTier | None = None,
     ) -> None:
-        self.pacer, self.speculator = pacer, speculator
+        self.pacer, self.speculator, self.remote = pacer, speculator, remote
         self.scheduler = scheduler
         self.backend = backend
         self._move = move
@@ -99,6 +101,8 @@ class Engine:
         self._set_clock()
         while self._loaded:
             self.scheduler.finish_load(*self._loaded.popleft())
+        for answer in self.remote.take_answers() if self.remote else ():
+            self.scheduler.finish_look_up(*answer)
         for request, error in self.guidance.take_done(self.wake):
             if error:
                 self.abort(request.id, error)
@@ -146,6 +150,9 @@ class Engine:
         self.scheduler.commit(plan, sampled, accepted)
         self._transfer()  # before a caller hears of its result, and may shut down
         has_prompts, elapsed = len(decodes) < len(plan.spans), time.perf_counter_ns() - started
+        rows = sum(len(span.tokens) for span in plan.spans)
+        if self.remote and has_prompts:
+            self.remote.computed(rows, elapsed)
         if self.speculator:
             self.speculator.observe(plan, new_tokens, None if has_prompts else elapsed)
         for span, span_outcomes in zip(plan.spans, outcomes, strict=True):
@@ -156,7 +163,6 @@ class Engine:
             self.pacer.observe(plan, has_prompts, elapsed + drafting_ns)
 
         if self.observers:
-            rows = sum(len(span.tokens) for span in plan.spans)
             record = StepRecord(
                 started_ns=started,
                 ended_ns=time.perf_counter_ns(),
@@ -191,10 +197,17 @@ class Engine:
         self.scheduler.cache.now = disk.now()
 
     def _transfer(self) -> None:
-        if transfers := self.scheduler.cache.take_transfers():
+        cache = self.scheduler.cache
+        transfers = cache.take_transfers()
+        if self.remote:
+            self.remote.look_up(cache.look_ups, self.wake)
+            cache.look_ups, transfers = [], list(map(self.remote.timed, transfers))
+        if transfers:
             self._move(transfers, self._on_load)
 
     def _on_load(self, request_id: int, blocks: int) -> None:
+        if self.remote:
+            self.remote.loaded(request_id, blocks)
         self._loaded.append((request_id, blocks))
         self.wake()
 

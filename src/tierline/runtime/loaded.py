@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from tierline.backends.interface import Needs
 from tierline.cluster.placement import Placement
+from tierline.config.remote_url import SECRET_VARIABLE, secret, without_secrets
 from tierline.config.resolve import Configuration
 from tierline.config.settings import Settings
 from tierline.runtime.cache_sizing import TierSize
+from tierline.runtime.remote_tier import has_remote_tier
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,12 @@ class Loaded:
     @property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @property
+    def remote_url(self) -> str | None:
+        """Without its secrets. None if there is no remote tier."""
+        url = self.settings.kv_cache_config.remote_cache_url
+        return without_secrets(url) if url and has_remote_tier(self.config) else None
 
     @property
     def on_gpu(self) -> bool:
@@ -90,6 +98,9 @@ def log_loaded(loaded: Loaded) -> None:
             "Disk tier: %s, limited to %d blocks. It holds %d for this model and settings",
             *(settings.kv_cache_config.disk_cache_path, disk.blocks, disk.blocks_at_start),
         )
+    if loaded.remote_url:
+        checked = "authenticated" if secret() else f"not authenticated; see {SECRET_VARIABLE}"
+        logger.info("Remote tier: %s, whose blocks are %s", loaded.remote_url, checked)
     logger.info(
         "Loaded %s in %.2f s: %s weights, %s kernels, %s%s",
         *(settings.model, loaded.load_seconds, loaded.quantization or loaded.dtype),

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tierline.backends.interface import Needs
 from tierline.config.resolve import Configuration
@@ -16,6 +17,7 @@ from tierline.core.scheduler import Scheduler
 from tierline.core.step import Policy
 from tierline.engine.loop import Engine, StepRecord
 from tierline.engine.pacing import Pacer
+from tierline.engine.remote_tier import RemoteTier
 from tierline.engine.thread import EngineThread
 from tierline.model.parallel.layout import Layout, choose_layout
 from tierline.model.work import token_work
@@ -27,15 +29,27 @@ from tierline.runtime.defaults import preflight, with_found
 from tierline.runtime.drafting import Drafting
 from tierline.runtime.loaded import DiskInfo, Loaded, WorkerInfo, log_loaded
 from tierline.runtime.model import Model
+from tierline.runtime.remote_tier import open_remote_store
 from tierline.runtime.workers.interface import Workers
 from tierline.runtime.workers.local import LocalWorker
 from tierline.runtime.workers.messages import Begin, Survey
 from tierline.runtime.workers.remote import RemoteWorkers
 from tierline.runtime.workers.runner import ModelRunner
+from tierline.storage.remote.look_ups import LookUps
+
+if TYPE_CHECKING:
+    from tierline.storage.remote.store import RemoteStore
 
 logger = logging.getLogger(__name__)
 
 _IDLE_TOKENS = 512  # on the CPU, a longer step is no more efficient
+
+
+class Remote(NamedTuple):
+    """The driver's own way to the remote tier. A worker in its process shares the store."""
+
+    store: "RemoteStore"
+    look_ups: LookUps
 
 
 class Parts(NamedTuple):
@@ -46,6 +60,7 @@ class Parts(NamedTuple):
     thread: EngineThread
     identity: bytes  # covers all that a block's bytes depend on but its tokens
     local_ranks: Sequence[int]  # those on rank 0's host, which share one disk tier's folder
+    remote: Remote | None
 
 
 def load(config: Configuration, model: Model, seq_len: int | None) -> Parts:
@@ -59,18 +74,19 @@ def load(config: Configuration, model: Model, seq_len: int | None) -> Parts:
     for notice in weights.notices:
         logger.warning("%s", notice)
     drafting = Drafting(config, model, length)
-    workers: Workers = (
-        LocalWorker(ModelRunner(sized, weights, layout))
-        if layout.size == 1
-        else RemoteWorkers(sized, model.repository, layout)
-    )
-    try:
+    with ExitStack() as on_failure:
+        if store := open_remote_store(config):
+            on_failure.callback(store.close)
+        workers: Workers = (
+            LocalWorker(ModelRunner(sized, weights, layout, remote_store=store))
+            if layout.size == 1
+            else RemoteWorkers(sized, model.repository, layout)
+        )
+        on_failure.callback(workers.close, hurry=True)
         loader = _Loader(config, model, layout, workers, drafting)
         loader.load_weights(length)
-        parts = loader.start_engine(started, token_work(weights.program))
-    except BaseException:
-        workers.close(hurry=True)
-        raise
+        parts = loader.start_engine(started, token_work(weights.program), store)
+        on_failure.pop_all()
     log_loaded(parts.loaded)
     return parts
 
@@ -122,13 +138,19 @@ class _Loader:
         if self._on_gpu:
             self._settle(gpu_cache_sizing.size_gpu_cache(config, groups, needs, free), length)
 
-    def start_engine(self, load_started: float, token_work: int) -> Parts:
+    def start_engine(
+        self, load_started: float, token_work: int, store: "RemoteStore | None"
+    ) -> Parts:
         workers, settings = self._workers, self._config.settings
         cache, blocks = settings.kv_cache_config, (self._primary_tier.blocks, self._host_blocks)
         on_disk = workers.on_disk if self._disk_blocks else None
-        tiers = Tiers(
-            cache.tokens_per_block, *blocks, on_disk, cache.secondary_offload_min_priority
-        )
+        remote = remote_tier = None
+        if store:
+            remote = Remote(store, LookUps(store, disk_tier.namespace_of(self._identity, 0)))
+            link = store.connection
+            remote_tier = RemoteTier(remote.look_ups, lambda: link.is_up, cache.tokens_per_block)
+        lowest = cache.secondary_offload_min_priority
+        tiers = Tiers(cache.tokens_per_block, *blocks, on_disk, lowest, remote_tier)
         scheduler = Scheduler(
             _policy(settings), Cache(tiers), self._groups.tables, self._groups.recurrent
         )
@@ -136,8 +158,9 @@ class _Loader:
         idle_tokens = None if self._on_gpu else _IDLE_TOKENS
         pacer = Pacer(bound, token_work, idle_tokens) if (bound := _step_time(settings)) else None
         speculator = self._drafting.start([self._placements[rank] for rank in local_ranks])
+        vocab_size = self._model.spec.vocab_size
         engine = Engine(
-            scheduler, workers, workers.move, self._model.spec.vocab_size, pacer, speculator
+            scheduler, workers, workers.move, vocab_size, pacer, speculator, remote_tier
         )
         if settings.print_iter_log:
             engine.observers.append(_log_step)
@@ -148,7 +171,7 @@ class _Loader:
         except BaseException:
             thread.stop()
             raise
-        return Parts(loaded, workers, thread, self._identity, local_ranks)
+        return Parts(loaded, workers, thread, self._identity, local_ranks, remote)
 
     def _settle(self, primary_tier: TierSize, length: int) -> None:
         """Fixes the settings in effect."""

@@ -155,10 +155,13 @@ class Runtime:
         self._stopped = True
 
     def close(self, hurry: bool = False) -> None:
-        """Stops, and flushes the disk tier, in a hurry for a moment only. May be repeated."""
+        """Stops, and flushes the stores, in a hurry for a moment only. May be repeated."""
         if os.getpid() == self._process:
             self.stop()
             self._workers.close(hurry)
+            if remote := self._parts.remote:
+                remote.look_ups.close()
+                remote.store.close()
 
     def _seed_for(self, seed: int | None, request_id: int, choice: int) -> int:
         """Each of a request's choices draws from a stream of its own."""

@@ -1,10 +1,14 @@
 """What the engine and each tier of its KV cache hold, and have done."""
 
+from collections.abc import Iterable, Sequence
 from copy import copy
+from dataclasses import astuple
 from typing import NamedTuple
 
 from tierline.core.counters import Counters
 from tierline.runtime.loading import Parts
+from tierline.runtime.workers.messages import Status
+from tierline.storage.store import StoreCounters
 
 
 class TierStats(NamedTuple):
@@ -36,11 +40,39 @@ class Stats(NamedTuple):
     primary: TierStats
     host: TierStats
     disk: TierStats
+    remote: TierStats  # its sizes and evictions are those of the whole store
     peaks: list[PeakMemory]  # by rank, and final once the runtime is closed
 
     @property
     def tiers(self) -> dict[str, TierStats]:
-        return {"primary": self.primary, "host": self.host, "disk": self.disk}
+        return {
+            "primary": self.primary,
+            "host": self.host,
+            "disk": self.disk,
+            "remote": self.remote,
+        }
+
+
+def _total(each: Iterable[StoreCounters]) -> StoreCounters:
+    return StoreCounters(*map(sum, zip(*map(astuple, each), strict=True)))
+
+
+def _remote(parts: Parts, statuses: Sequence[Status], hit_tokens: int) -> TierStats:
+    if parts.remote is None:
+        return TierStats(0, 0, 0, 0, 0, 0)
+    store, size = parts.remote.store, parts.loaded.whole_block_bytes
+    of_driver = [store.counters] if len(statuses) > 1 else []
+    counted, usage = _total([*(s.remote for s in statuses), *of_driver]), store.connection.usage
+    return TierStats(
+        blocks=usage.capacity // size,
+        used_blocks=min(usage.used, usage.capacity) // size,
+        hit_tokens=hit_tokens,
+        evictions=usage.evictions,
+        bytes_read=counted.read_bytes,
+        bytes_written=counted.written_bytes,
+        errors=counted.errors,
+        dropped_writes=counted.dropped_writes,
+    )
 
 
 def take_stats(parts: Parts) -> Stats:
@@ -48,13 +80,8 @@ def take_stats(parts: Parts) -> Stats:
     cache, statuses = scheduler.cache, parts.workers.statuses()
     pool, counters = cache.pool, copy(cache.counters)
 
-    evictions = read = written = errors = dropped = 0
-    for status in statuses:
-        evictions += status.disk.evictions
-        read += status.disk.read_bytes
-        written += status.disk.written_bytes
-        errors += status.disk.errors
-        dropped += status.disk.dropped_writes
+    disk = _total(status.disk for status in statuses)
+    remote = _remote(parts, statuses, counters.remote_hit_tokens)
     files = max(statuses[rank].folder_blocks for rank in parts.local_ranks)
     on_disk = min(files // len(parts.local_ranks), loaded.disk_tier.blocks)
     block_bytes = loaded.whole_block_bytes
@@ -71,8 +98,8 @@ def take_stats(parts: Parts) -> Stats:
             used_blocks=pool.used,
             hit_tokens=counters.primary_hit_tokens,
             evictions=counters.primary_evictions,
-            bytes_read=offloaded + written,
-            bytes_written=restored + read,
+            bytes_read=offloaded + disk.written_bytes + remote.bytes_written,
+            bytes_written=restored + disk.read_bytes + remote.bytes_read,
         ),
         host=TierStats(
             blocks=loaded.host_tier.blocks if loaded.host_tier else 0,
@@ -86,11 +113,12 @@ def take_stats(parts: Parts) -> Stats:
             blocks=loaded.disk_tier.blocks,
             used_blocks=on_disk,
             hit_tokens=counters.disk_hit_tokens,
-            evictions=evictions,
-            bytes_read=read,
-            bytes_written=written,
-            errors=errors,
-            dropped_writes=dropped,
+            evictions=disk.evictions,
+            bytes_read=disk.read_bytes,
+            bytes_written=disk.written_bytes,
+            errors=disk.errors,
+            dropped_writes=disk.dropped_writes,
         ),
+        remote=remote,
         peaks=[PeakMemory(status.peak_bytes, status.device_peak_bytes) for status in statuses],
     )

@@ -118,6 +118,7 @@ def _add_operations(app: FastAPI, service: Service) -> None:
         return Response()
 
     @app.post("/reset_prefix_cache")
+    @app.post("/flush_cache", name="flush_cache")
     async def reset_prefix_cache() -> Response:
         await asyncio.to_thread(service.runtime.reset_prefix_cache)
         return Response()
@@ -146,6 +147,22 @@ def _add_descriptions(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return json_response({"id": service.preprocessor.model_name(name), **facts})
+
+    @app.get("/server_info")
+    @app.get("/model_info", name="model_info")
+    @app.get("/get_server_info", include_in_schema=False)
+    @app.get("/get_model_info", include_in_schema=False)
+    async def server_info() -> Response:
+        name, settings = service.options.served_model_name[0], service.runtime.loaded.settings
+        names = dict.fromkeys(("served_model_name", "model_id", "model_path"), name)
+        sizes = {"dp_size": 1, "tp_size": settings.tensor_parallel_size}
+        sizes["kv_block_size"] = settings.kv_cache_config.tokens_per_block
+        return json_response(names | sizes | {"is_generation": True, "version": __version__})
+
+    @app.get("/get_load")
+    async def load() -> Response:
+        stats = service.runtime.stats()
+        return json_response({"load": stats.running + stats.waiting})
 
     @app.get("/version")
     async def version() -> Response:

@@ -39,12 +39,29 @@ class Endpoint(NamedTuple):
         return loop.run_in_executor(None, self.translate, caller, request)
 
 
+def _rendering(kind: type[Request], translate: Callable[[Caller, Any], Reply]) -> Endpoint:
+    """vllm-router asks for a request's tokens, to find the replica that has their prefix."""
+
+    def render(caller: Caller, request: Request) -> Any:
+        reply = translate(caller, request)
+        if grammar := reply.prepared.grammar:
+            grammar.close()
+        head = {"request_id": reply.id, "model": reply.prepared.model}
+        each = [head | {"token_ids": tokens.tolist()} for tokens in reply.prepared.prompts]
+        return each if kind is schemas.CompletionRequest else each[0]
+
+    return Endpoint(kind, render)
+
+
 ENDPOINTS = {
     "/v1/completions": Endpoint(schemas.CompletionRequest, openai.completion),
     "/v1/chat/completions": Endpoint(schemas.ChatRequest, openai.chat),
     "/v1/responses": Endpoint(ResponsesRequest, responses.response),
     "/v1/messages": Endpoint(MessagesRequest, anthropic.message),
     "/v1/messages/count_tokens": Endpoint(CountRequest, anthropic.count_tokens),
+    "/v1/completions/render": _rendering(schemas.CompletionRequest, openai.completion),
+    "/v1/chat/completions/render": _rendering(schemas.ChatRequest, openai.chat),
+    "/v1/responses/render": _rendering(ResponsesRequest, responses.response),
     "/tokenize": Endpoint(schemas.TokenizeRequest, openai.tokenize),
     "/detokenize": Endpoint(schemas.DetokenizeRequest, openai.detokenize),
 }

@@ -58,10 +58,11 @@ class _EngineState(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._runtime.stats()
-        counters, lower = stats.counters, stats.host.hit_tokens + stats.disk.hit_tokens
+        counters, lower = stats.counters, stats.counters.hit_tokens - stats.primary.hit_tokens
+        has_lower = stats.host.blocks or stats.disk.blocks or self._runtime.loaded.remote_url
         # Hits after a preemption count too, so the lookups are all hits and all that was computed.
         queries = counters.hit_tokens + counters.computed_prompt_tokens
-        beyond = queries - stats.primary.hit_tokens if stats.host.blocks or stats.disk.blocks else 0
+        beyond = queries - stats.primary.hit_tokens if has_lower else 0
         usage = stats.held_blocks / stats.primary.blocks
         gauges = [
             ("num_requests_running", "Choices in the batch.", stats.running),

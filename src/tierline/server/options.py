@@ -24,6 +24,7 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: tuple[str, ...] = field(default=(), repr=False)
+    data_parallel_size: int = 1
     public_metrics: bool = False
     chat_template: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] | None = None

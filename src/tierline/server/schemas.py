@@ -95,6 +95,7 @@ class Sampling(Request, kw_only=True):
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
+        "stream_reasoning",
         "spaces_between_special_tokens",
     }
     lacking: ClassVar[Lacking] = Request.lacking | {
@@ -110,6 +111,11 @@ class Sampling(Request, kw_only=True):
         "return_tokens_as_token_ids": ("use return_token_ids", False),
         "guided_whitespace_pattern": (_ONE_LINE,),
         "structural_tag": (_NO_TAGS,),
+        # Routers add these to each request, with the values that ask for nothing.
+        "no_stop_trim": ("use include_stop_str_in_output", False),
+        "return_hidden_states": ("hidden states are not returned", False),
+        "separate_reasoning": ("start the server with --reasoning-parser none", True),
+        "data_parallel_rank": ("each replica has a port of its own", 0),
         "moderation": ("nothing is moderated",),
     }
 

@@ -51,6 +51,13 @@ def _fields(name: str, payload_bytes: int) -> bytes:
     return _FIELDS.pack(_MAGIC, VERSION, payload_bytes, namespace, key)
 
 
+def header_of(name: str, payload: Bytes, secret: bytes | None = None) -> bytes:
+    """With a secret of 32 bytes, its checksum is a message authentication code."""
+    fields = _fields(name, payload.size)
+    checksum = blake3(fields, key=secret) if secret else blake3(fields)
+    return fields + checksum.update(payload.data).digest()
+
+
 class Image:
     """A file's bytes in memory, placed so that the disk can take them from there."""
 
@@ -58,10 +65,8 @@ class Image:
         self.content = np.frombuffer(mmap.mmap(-1, HEADER_BYTES + payload_bytes), np.uint8)
         self.payload = self.content[HEADER_BYTES:]
 
-    def seal(self, name: str) -> None:
-        fields = _fields(name, self.payload.size)
-        header = fields + blake3(fields).update(self.payload.data).digest()
-        self.content[:HEADER_BYTES] = np.frombuffer(header, np.uint8)
+    def seal(self, name: str, secret: bytes | None = None) -> None:
+        self.content[:HEADER_BYTES] = np.frombuffer(header_of(name, self.payload, secret), np.uint8)
 
 
 def _write_direct(descriptor: int, content: Bytes) -> int:

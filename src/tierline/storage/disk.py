@@ -6,10 +6,10 @@ import logging
 import os
 import shutil
 import stat
-import threading
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tierline.storage import block_file
@@ -17,6 +17,7 @@ from tierline.storage.block_file import DamagedBlock, Image, Recency
 from tierline.storage.folder import OVERHEAD_BYTES, Folder, Ledger, Totals
 from tierline.storage.memory import Bytes
 from tierline.storage.removal import remove_blocks
+from tierline.storage.store import BlockStore, Entry
 from tierline.storage.victims import Victims
 
 logger = logging.getLogger(__name__)
@@ -38,29 +39,18 @@ def blocks_within(budget: int, *parts: int) -> int:
     return max(0, budget - OVERHEAD_BYTES) // (least_budget(*parts) - OVERHEAD_BYTES)
 
 
-@dataclass
-class DiskCounters:
-    errors: int = 0
-    evictions: int = 0
-    dropped_writes: int = 0
-    read_bytes: int = 0
-    written_bytes: int = 0
-
-
-class DiskStore:
-    """One thread saves and renews; any thread may look and load.
-
-    The files are the truth. What is known of them here only says which to evict, and is checked
+class DiskStore(BlockStore):
+    """The files are the truth. What is known of them here only says which to evict, and is checked
     against each file before that is removed.
     """
+
+    label = "disk"
 
     def __init__(self, folder: Folder, budget: int) -> None:
         """Raises OSError if the folder cannot be used. Later faults are only counted."""
         self.folder, self.budget = folder, budget
-        self.counters = DiskCounters()
+        super().__init__()
         self.totals = Totals()  # as this process last left them
-        self._counting = threading.Lock()
-        self._warned: set[str] = set()
         self._known: dict[str, int] = {}  # each file's charge
         self._damaged: set[str] = set()
         self._victims = Victims()
@@ -136,18 +126,18 @@ class DiskStore:
     def close(self) -> None:
         self.folder.end_lease()
 
-    def count(self, **amounts: int) -> None:
-        with self._counting:
-            for name, amount in amounts.items():
-                setattr(self.counters, name, getattr(self.counters, name) + amount)
+    def look_up(self, names: Sequence[str]) -> list[bool]:
+        return list(map(self.has, names))
 
-    def fault(self, action: str, error: Exception, times: int = 1) -> None:
-        """Counts it, and warns of the first of each kind."""
-        self.count(errors=times)
-        message = f"cannot {action} ({getattr(error, 'strerror', None) or error})"
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("The disk tier %s, which costs only a recomputation", message)
+    def load_all(self, names: Sequence[str], buffer: Bytes) -> Iterator[Bytes | None]:
+        return (buffer if self.load(name, buffer) else None for name in names)
+
+    def renew_all(self, entries: Sequence[Entry]) -> list[bool]:
+        return [self.renew(*entry) for entry in entries]
+
+    def save_all(self, entries: Sequence[Entry], images: Sequence[Image]) -> None:
+        for (name, recency), image in zip(entries, images, strict=True):
+            self.save(name, image, recency)
 
     def has(self, name: str) -> bool:
         """Whether a load is worth trying."""

@@ -1,15 +1,17 @@
-"""Writes blocks to disk in the background, without ever making the engine wait for the disk."""
+"""Writes blocks to a store in the background, without ever making the engine wait for it."""
 
 import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from tierline.storage.block_file import Image, Recency
-from tierline.storage.disk import DiskStore, now
+from tierline.storage.disk import now
 from tierline.storage.memory import BlockMemory, Bytes
+from tierline.storage.store import BlockStore, Entry
 
 SPILL_BYTES = 128 << 20
 _MAX_ENTRIES = 1 << 18
@@ -31,10 +33,10 @@ class _Write:
 class WriteQueue:
     """A queued block is written from the first tier. It is copied only if it is evicted first."""
 
-    def __init__(self, store: DiskStore, memory: BlockMemory) -> None:
+    def __init__(self, store: BlockStore, memory: BlockMemory) -> None:
         self._store, self._memory = store, memory
         self._changed = threading.Condition()
-        self._writes: OrderedDict[str, _Write] = OrderedDict()  # the first may be in progress
+        self._writes: OrderedDict[str, _Write] = OrderedDict()  # the first ones may be in progress
         self._by_block: dict[int, _Write] = {}
         self._spare_copies = max(1, SPILL_BYTES // memory.block_bytes)
         self._closed = False
@@ -100,18 +102,23 @@ class WriteQueue:
         self._thread.join(_LAST_WRITE_SECONDS)
 
     def _serve(self) -> None:
-        image = Image(self._memory.block_bytes)
+        size = self._memory.block_bytes
+        images = [Image(size) for _ in range(self._store.batch_blocks(size))]
         while True:
             with self._changed:
                 self._changed.wait_for(self._has_news)
                 if self._closed:
                     return
-                write = next(iter(self._writes.values()))
-                recency = write.recency
-            done = self._store.renew(write.name, recency)
-            if not done and (done := self.read(write.name, image.payload)):
-                self._store.save(write.name, image, recency)
-            self._retire(write, recency, done)
+                writes = list(islice(self._writes.values(), len(images)))
+                entries = [Entry(write.name, write.recency) for write in writes]
+            done, unsaved = self._store.renew_all(entries), list[Entry]()
+            for place, entry in enumerate(entries):
+                if not done[place] and self.read(entry.name, images[len(unsaved)].payload):
+                    done[place] = True
+                    unsaved.append(entry)
+            self._store.save_all(unsaved, images[: len(unsaved)])
+            for write, entry, is_done in zip(writes, entries, done, strict=True):
+                self._retire(write, entry.recency, is_done)
 
     def _has_news(self) -> bool:
         return self._closed or bool(self._writes)

@@ -16,6 +16,8 @@ import yaml
 
 from tests.cluster.processes import Started
 from tests.cluster.tools import CRD, needs_crd
+from tests.server.running import Server, eventually, serve
+from tests.server.test_routers import get
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ("kube-apiserver", "etcd", "openssl"))),
@@ -35,16 +37,18 @@ COLLECTIONS = {"NetworkPolicy": "networkpolicies"}
 
 class Api:
     def __init__(self, port, token, certificate):
-        self._url, self._token = f"https://127.0.0.1:{port}", token
+        self.url, self._token = f"https://127.0.0.1:{port}", token
         trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=certificate))
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
 
-    def ask(self, path, body=None):
+    def ask(self, path, body=None, method=None):
         """The status and text of the answer. Any warning fails the test."""
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
         data = body and json.dumps(body).encode()
         try:
-            answer = self._opener.open(urllib.request.Request(self._url + path, data, headers))
+            answer = self._opener.open(
+                urllib.request.Request(self.url + path, data, headers, method=method)
+            )
         except urllib.error.HTTPError as refusal:
             answer = refusal
         with answer:
@@ -122,8 +126,8 @@ def namespace(api):
 
 @pytest.fixture
 def deploy(tierline, namespace):
-    def objects(arguments):
-        done = tierline("deploy", "lws", f"--namespace={namespace}", *arguments.split())
+    def objects(arguments, kind="lws"):
+        done = tierline("deploy", kind, f"--namespace={namespace}", *arguments.split())
         assert done.status == 0, done.err
         return list(yaml.safe_load_all(done.out))
 
@@ -165,7 +169,62 @@ def test_the_groups_are_admitted_under_their_crd(api, namespace, deploy):
     for name, arguments in DEPLOYMENTS.items():
         group = deploy(f"--name={name} {arguments}")[0]
         api.add(group, namespace)
+    api.add(deploy(f"--nodes=2 {STACK}", "stack")[0], namespace)
     group["spec"]["leaderWorkerTemplate"]["leaderTemplate"]["spec"]["containers"][0]["probe"] = {}
     status, text = api.create(group, namespace)
     assert status == 400
     assert "unknown field" in text
+
+
+STACK = "--cache-size=8GiB --max-replicas=9 -- tierline serve m"
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_restricted_namespace_admits_a_whole_stack(api, namespace, deploy, nodes):
+    objects, pods = deploy(f"--nodes={nodes} {STACK}", "stack"), []
+    for body in objects:
+        if body["kind"] == "LeaderWorkerSet":
+            pods += pods_of(body)
+            continue
+        api.add(body, namespace)
+        if body["kind"] == "Deployment":
+            pods.append({"apiVersion": "v1", "kind": "Pod", **body["spec"]["template"]})
+    for pod in pods:
+        pod["metadata"]["generateName"] = "pod-"
+        api.add(pod, namespace)
+    assert len(pods) == 2 + nodes
+    labels = [pod["metadata"]["labels"].items() for pod in pods]
+    for body in (body for body in objects if body["kind"] == "Service"):
+        assert sum(body["spec"]["selector"].items() <= own for own in labels) == 1
+
+
+def test_a_stacks_router_finds_a_replica_with_the_rights_that_it_is_given(
+    api, namespace, deploy, start, tiny, tmp_path
+):
+    server, (port, metrics_port) = Server(start(*serve(tiny))), free_ports(2)
+    objects = deploy(f"-- tierline serve m --port={server.address[1]}", "stack")
+    replica, router = (body["spec"]["template"] for body in objects if body["kind"] == "Deployment")
+    for body in objects:
+        api.add(body, namespace)
+    replica["metadata"]["name"] = "replica"
+    pod = api.add({"apiVersion": "v1", "kind": "Pod", **replica}, namespace)
+    pod["status"] |= {"phase": "Running", "podIP": "127.0.0.1"}
+    pod["status"]["conditions"] = [{"type": "Ready", "status": "True"}]
+    path = f"/api/v1/namespaces/{namespace}"
+    assert api.ask(f"{path}/pods/replica/status", pod, "PUT")[0] == 200
+    account = f"{path}/serviceaccounts/{router['spec']['serviceAccountName']}/token"
+    token = json.loads(api.ask(account, {"spec": {}})[1])["status"]["token"]
+    config = {
+        "clusters": [
+            {"name": "a", "cluster": {"server": api.url, "insecure-skip-tls-verify": True}}
+        ],
+        "users": [{"name": "a", "user": {"token": token}}],
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        "current-context": "a",
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    [container] = router["spec"]["containers"]
+    words = [word.replace("$(NAMESPACE)", namespace) for word in container["args"]]
+    words += "--host=127.0.0.1", f"--port={port}", "--prometheus-host=127.0.0.1"
+    start(*container["command"], *words, f"--prometheus-port={metrics_port}", KUBECONFIG="config")
+    assert eventually(lambda: b'"tiny"' in get(f"http://127.0.0.1:{port}/v1/models"))

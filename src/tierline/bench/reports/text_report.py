@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from tierline.bench.reports.text_layout import RULE, Values, format_value, labelled, section
+from tierline.bench.reports.text_layout import RULE, Values, format_value, labelled, section, table
 from tierline.config.sizes import format_size
 
 _QUANTILES = ("p50", "p90", "p95", "p99")
@@ -50,6 +50,27 @@ def _endpoint(report: Values) -> list[str]:
         "Cached Prompt Tokens": endpoint["cached_tokens"],
     }
     return section("ENDPOINT", labelled(rows))
+
+
+def fleet_table(fleet: Values) -> list[list[str]]:
+    tiers = [name for name, hits in fleet["hit_tokens"].items() if hits]
+    counts = "requests", "prompt_tokens", "output_tokens"
+    rows = [
+        ["Replica", "Requests", "Prompt tokens", "Output tokens", *(f"{t} hits" for t in tiers)]
+    ]
+    for one in *fleet["replicas"], {**fleet, "url": "All"}:
+        figures = [*(one[key] for key in counts), *(one["hit_tokens"].get(t, 0) for t in tiers)]
+        rows.append([one["url"], *map(str, figures)])
+    return rows
+
+
+def _fleet(fleet: Values) -> list[str]:
+    rows = {
+        "Cache Hit Rate": fleet["cache_hit_rate"],
+        "Busiest Over Mean, Requests": fleet["imbalance"]["requests"],
+        "Busiest Over Mean, Computed Tokens": fleet["imbalance"]["computed_tokens"],
+    }
+    return section("FLEET", [*table(fleet_table(fleet)), "", *labelled(rows)])
 
 
 def _arrivals(report: Values) -> list[str]:
@@ -184,7 +205,7 @@ def _dataset(dataset: Values) -> list[str]:
 
 
 def _tier(label: str, tier: Values) -> dict[str, Any]:
-    if not tier["blocks"]:
+    if not (tier["blocks"] or tier.get("url")):
         return {label: "off"}
     moved = format_size(tier["bytes_read"]), format_size(tier["bytes_written"])
     rows = {
@@ -201,6 +222,9 @@ def _tier(label: str, tier: Values) -> dict[str, Any]:
         scratch = ", in a scratch folder" if tier["scratch"] else ""
         rows["Dropped Writes"] = tier["dropped_writes"]
         rows["Started"] = f"{tier['started']} ({tier['blocks_at_start']} blocks){scratch}"
+    if "url" in tier:
+        rows |= {"URL": tier["url"], "Dropped Writes": tier["dropped_writes"]}
+        rows["Quicker to Compute"] = tier["recomputed_tokens"]
     if tier["no_hit_reason"]:
         rows["Never Hit"] = tier["no_hit_reason"]
     return {f"{label} {name}".rstrip(): value for name, value in rows.items()}
@@ -267,6 +291,8 @@ def reply_notes(report: Values) -> list[str]:
         lines.append(f"Shorter than max_tokens: {count} of the replies")
     if count := report.get("endpoint", {}).get("unstreamed_replies"):
         lines.append(f"In a single chunk, and so without TPOT: {count} of the replies")
+    for url, cause in report.get("fleet", {}).get("unread", {}).items():
+        lines.append(f"Left out of the fleet: {url}, {cause}")
     if causes := report["failures_by_cause"]:
         lines.append("Failures by cause: " + ", ".join(f"{c} {n}" for c, n in causes.items()))
     return lines
@@ -299,6 +325,7 @@ def format_report(report: Values) -> str:
         *(_engine(report) if is_engine else _endpoint(report)),
         *_requests(report),
         *(_world(report) if is_engine else ()),
+        *(_fleet(report["fleet"]) if report.get("fleet", {}).get("replicas") else ()),
         *_arrivals(report),
         *_performance(report),
         *(_decoding(report["decoding_stats"]) if "decoding_stats" in report else ()),
@@ -335,7 +362,7 @@ def format_accuracy(report: Values) -> str:
         "KV Cache Dtype": [side["kv_cache_dtype"] for side in (chosen, reference)],
         "KV Bytes a Token": [side["kv_bytes_per_token"] for side in (chosen, reference)],
     }
-    table = (
+    lines = (
         f"{name:<21}{format_value(a):<16}{format_value(b)}" for name, (a, b) in columns.items()
     )
-    return "\n".join(section("ACCURACY", [*labelled(rows), "", *table]))
+    return "\n".join(section("ACCURACY", [*labelled(rows), "", *lines]))

@@ -1,22 +1,27 @@
 """The Kubernetes objects that run a command as a LeaderWorkerSet."""
 
 import hashlib
-import io
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
 from tierline.cluster import environment
+from tierline.cluster.kubernetes.objects import (
+    Object,
+    as_yaml,
+    from_secret,
+    ingress_policy,
+    literal,
+    object_of,
+    quoted,
+    restricted_pod,
+    service,
+)
 from tierline.cluster.launch.deployment import Deployment, Volume
 
 _GPU = "nvidia.com/gpu"
-_LWS = "leaderworkerset.sigs.k8s.io"
-_USER = 1000  # the Dockerfile's, who can write the caches in the image's home folder
+LWS = "leaderworkerset.sigs.k8s.io"
 _PROBE_SECONDS = 5
 _FLUSH_SECONDS = 60  # for the disk tier and the ranks, once a server's requests have ended
 
@@ -45,17 +50,6 @@ class PodOptions:
     server: Server | None
 
 
-def _quoted(text: str) -> str:
-    """So that `on` and `1e3` stay strings."""
-    quoted: str = DoubleQuotedScalarString(text)
-    return quoted
-
-
-def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME), and reduces $$ to $."""
-    return _quoted(re.sub(r"\$(?=[$(])", "$$", text))
-
-
 def _launcher(job: Deployment, options: PodOptions) -> list[str]:
     launch = ["tierline", "launch", "--lws", "--ranks-per-node", str(job.ranks_per_node)]
     launch += ["--join-timeout", str(options.join_seconds)]
@@ -67,7 +61,7 @@ def _launcher(job: Deployment, options: PodOptions) -> list[str]:
     return launch
 
 
-def _probes(server: Server, join_seconds: int) -> dict[str, Any]:
+def probes(server: Server, join_seconds: int) -> dict[str, Any]:
     def failing_after(seconds: int) -> dict[str, Any]:
         request = {"port": server.port, "path": server.health_path, "scheme": server.probe.upper()}
         tcp = server.probe == "tcp"
@@ -89,53 +83,40 @@ def _probes(server: Server, join_seconds: int) -> dict[str, Any]:
 
 
 def _container(job: Deployment, options: PodOptions) -> dict[str, Any]:
-    token = {"secretKeyRef": {"name": _quoted(options.secret), "key": "token"}}
     amounts = {
-        "cpu": _quoted(str(job.ranks_per_node * job.cpus_per_rank)),
+        "cpu": quoted(str(job.ranks_per_node * job.cpus_per_rank)),
         "memory": f"{job.mebibytes}Mi",
-        **({_GPU: _quoted(str(job.ranks_per_node))} if job.gpus else {}),
+        **({_GPU: quoted(str(job.ranks_per_node))} if job.gpus else {}),
     }
     return {
         "name": "tierline",
-        "image": _quoted(options.image),
-        "command": [*map(_literal, _launcher(job, options)), _quoted("--")],
-        "args": list(map(_literal, job.command)),
+        "image": quoted(options.image),
+        "command": [*map(literal, _launcher(job, options)), quoted("--")],
+        "args": list(map(literal, job.command)),
         "env": [
-            {"name": environment.TOKEN, "valueFrom": token},
-            *({"name": _quoted(n), "value": _literal(value)} for n, value in job.variables.items()),
+            from_secret(environment.TOKEN, options.secret, "token"),
+            *({"name": quoted(n), "value": literal(value)} for n, value in job.variables.items()),
         ],
         # Equal requests and limits earn whole cores under the static CPU manager.
         "resources": {"requests": amounts, "limits": dict(amounts)},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "volumeMounts": [
             {"name": "shm", "mountPath": "/dev/shm"},
             *(
-                {"name": f"shared-{index}", "mountPath": _quoted(v.path), "readOnly": v.read_only}
+                {"name": f"shared-{index}", "mountPath": quoted(v.path), "readOnly": v.read_only}
                 for index, v in enumerate(options.volumes)
             ),
         ],
     }
 
 
-def _pod(job: Deployment, options: PodOptions) -> dict[str, Any]:
+def pod_of(job: Deployment, options: PodOptions) -> dict[str, Any]:
     claims = (
-        {"name": f"shared-{index}", "persistentVolumeClaim": {"claimName": _quoted(volume.source)}}
+        {"name": f"shared-{index}", "persistentVolumeClaim": {"claimName": quoted(volume.source)}}
         for index, volume in enumerate(options.volumes)
     )
-    pod: dict[str, Any] = {
-        "automountServiceAccountToken": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
-            "fsGroupChangePolicy": "OnRootMismatch",
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        "containers": [_container(job, options)],
-        # MPI and NCCL outgrow a container's own 64 MiB of shared memory.
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}, *claims],
-    }
+    pod = restricted_pod(_container(job, options))
+    # MPI and NCCL outgrow a container's own 64 MiB of shared memory.
+    pod["volumes"] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}, *claims]
     if job.gpus:
         pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
     if options.server:
@@ -145,75 +126,43 @@ def _pod(job: Deployment, options: PodOptions) -> dict[str, Any]:
 
 def _templates(job: Deployment, options: PodOptions) -> dict[str, Any]:
     """Only the leader serves. A worker needs no probe, since it ends with its ranks or leader."""
-    templates = {"workerTemplate": {"spec": _pod(job, options)}}
+    templates = {"workerTemplate": {"spec": pod_of(job, options)}}
     if options.server and options.server.probe != "none":
-        leader = _pod(job, options)
-        leader["containers"][0] |= _probes(options.server, options.join_seconds)
+        leader = pod_of(job, options)
+        leader["containers"][0] |= probes(options.server, options.join_seconds)
         templates["leaderTemplate"] = {"spec": leader}
     return templates
+
+
+def leader_worker_set(job: Deployment, options: PodOptions, namespace: str | None) -> Object:
+    template = {"size": job.nodes, "restartPolicy": "RecreateGroupOnPodRestart"}
+    spec = {"replicas": 1, "startupPolicy": "LeaderCreated"}
+    spec["leaderWorkerTemplate"] = template | _templates(job, options)
+    version = "leaderworkerset.x-k8s.io/v1"
+    group = object_of(version, "LeaderWorkerSet", job.name, namespace, spec=spec)
+    # Spares a group while one of its pods is pending. The policy RecreateGroupAfterStart does the
+    # same, but controllers before 0.9 refuse that.
+    patience = {f"{LWS}/experimental-recreate-group-after-start": quoted("true")}
+    group["metadata"]["annotations"] = patience
+    return group
 
 
 def lws_manifest(
     job: Deployment, options: PodOptions, namespace: str | None, exposed_port: int | None
 ) -> str:
-    def metadata() -> dict[str, str]:
-        return {
-            "name": _quoted(job.name),
-            **({"namespace": _quoted(namespace)} if namespace else {}),
-        }
-
-    def own_pods() -> dict[str, Any]:
-        return {"matchLabels": {f"{_LWS}/name": _quoted(job.name)}}
-
-    ingress: list[dict[str, Any]] = [{"from": [{"podSelector": own_pods()}]}]
-    services = []
+    pods, services = {f"{LWS}/name": quoted(job.name)}, []
+    rules: list[Object] = [{"from": [{"podSelector": {"matchLabels": pods}}]}]
     if exposed_port:
-        ingress.append({"ports": [{"port": exposed_port}]})
-        leader = own_pods()["matchLabels"] | {f"{_LWS}/worker-index": _quoted("0")}
-        services.append(
-            {
-                "apiVersion": "v1",
-                "kind": "Service",
-                # The group's own name is that of its headless Service.
-                "metadata": metadata() | {"name": _quoted(f"{job.name}-api")},
-                "spec": {"selector": leader, "ports": [{"name": "http", "port": exposed_port}]},
-            }
-        )
-    policy = {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": metadata(),
-        "spec": {
-            "podSelector": own_pods(),
-            "policyTypes": ["Ingress"],
-            "ingress": ingress,
-        },
-    }
-    # Spares a group while one of its pods is pending. The policy RecreateGroupAfterStart does the
-    # same, but controllers before 0.9 refuse that.
-    patience = {f"{_LWS}/experimental-recreate-group-after-start": _quoted("true")}
-    group = {
-        "apiVersion": "leaderworkerset.x-k8s.io/v1",
-        "kind": "LeaderWorkerSet",
-        "metadata": {**metadata(), "annotations": patience},
-        "spec": {
-            "replicas": 1,
-            "startupPolicy": "LeaderCreated",
-            "leaderWorkerTemplate": {
-                "size": job.nodes,
-                "restartPolicy": "RecreateGroupOnPodRestart",
-                **_templates(job, options),
-            },
-        },
-    }
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 1 << 30  # folding a long string is the one way to alter it
+        rules.append({"ports": [{"port": exposed_port}]})
+        leader = pods | {f"{LWS}/worker-index": quoted("0")}
+        # The group's own name is that of its headless Service.
+        services.append(service(f"{job.name}-api", namespace, leader, exposed_port, "http"))
     where = f" --namespace {namespace}" if namespace else ""
-    text.write(
-        "# The pods join each other with a token. Make it once:\n"
-        f"#   kubectl create secret generic {options.secret}{where}"
-        ' --from-literal=token="$(openssl rand -hex 32)"\n'
-        "# MPI's traffic is not authenticated. Only the NetworkPolicy keeps other pods out.\n"
+    comments = (
+        "The pods join each other with a token. Make it once:",
+        f"  kubectl create secret generic {options.secret}{where}"
+        ' --from-literal=token="$(openssl rand -hex 32)"',
+        "MPI's traffic is not authenticated. Only the NetworkPolicy keeps other pods out.",
     )
-    yaml.dump_all([group, policy, *services], text)
-    return text.getvalue()
+    policy = ingress_policy(job.name, namespace, pods, rules)
+    return as_yaml(comments, [leader_worker_set(job, options, namespace), policy, *services])

@@ -12,7 +12,7 @@ from tierline.core.plan import Plan
 from tierline.core.transfers import Load, Save, Swap, Transfer
 from tierline.machine import Memory, Processors
 from tierline.model.parallel.layout import Layout
-from tierline.storage.disk import DiskCounters
+from tierline.storage.store import StoreCounters
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -57,7 +57,7 @@ class Prepare(_Message):
 
 
 class Prepared(_Message):
-    identity: bytes  # of this rank's part of a block; empty without a disk tier
+    identity: bytes  # of this rank's part of a block; empty if no tier needs it
 
 
 class WarmUp(_Message):
@@ -125,7 +125,7 @@ class Costs(_Message):
 
 
 class Close(_Message):
-    """Flush the disk tier, and answer with Done."""
+    """Flush the stores, and answer with Done."""
 
     hurry: bool
 
@@ -135,10 +135,11 @@ class Status(_Message):
 
     peak_bytes: int = 0
     device_peak_bytes: int = 0
-    disk: DiskCounters = msgspec.field(default_factory=DiskCounters)
+    disk: StoreCounters = msgspec.field(default_factory=StoreCounters)
     folder_blocks: int = 0  # of every rank and model
     blocks_at_start: int = 0
     others_at_start: int = 0
+    remote: StoreCounters = msgspec.field(default_factory=StoreCounters)
 
 
 class Done(_Message):

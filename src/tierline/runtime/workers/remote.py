@@ -35,6 +35,7 @@ def _portable(config: Configuration, repository: ModelFiles) -> dict[str, Any]:
     """The settings as they read from any working folder, with the hub's revision pinned."""
     values = config.as_json()
     cache = values["kv_cache_config"]
+    cache["remote_cache_url"] = config.settings.kv_cache_config.remote_cache_url  # with secrets
     values["model"] = repository.location
     values["revision"] = None if repository.is_local else repository.revision
     for block, name in ((values, "download_dir"), (cache, "disk_cache_path")):

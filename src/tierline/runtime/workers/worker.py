@@ -20,6 +20,7 @@ from tierline.config.settings import Settings
 from tierline.errors import InputError
 from tierline.runtime.cache_folder import absolute
 from tierline.runtime.model import Model
+from tierline.runtime.remote_tier import open_remote_store
 from tierline.runtime.workers import messages
 from tierline.runtime.workers.agreement import tensor_digests
 from tierline.runtime.workers.messages import Command, Reply
@@ -105,7 +106,9 @@ class _Session(logging.Handler):
         config = Configuration(Settings.model_validate(command.settings), command.origins)
         self._disk_path = config.settings.kv_cache_config.disk_cache_path
         weights = Model(config.settings).open_weights(config.settings)
-        return ModelRunner(config, weights, command.layout, self._station.mesh)
+        return ModelRunner(
+            config, weights, command.layout, self._station.mesh, open_remote_store(config)
+        )
 
     def _step(self, runner: ModelRunner, step: messages.Step) -> None:
         logits = None

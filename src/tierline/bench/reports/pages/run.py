@@ -8,7 +8,7 @@ import numpy as np
 from tierline.bench.reports.metrics import Measurement
 from tierline.bench.reports.pages.page import COLOURS, UNSUPPORTED, Chart, Page, Trace, axis, line
 from tierline.bench.reports.text_layout import Values, brief
-from tierline.bench.reports.text_report import notes
+from tierline.bench.reports.text_report import fleet_table, notes
 from tierline.bench.studies.figures import FIGURES, at
 from tierline.bench.targets.engine.iterations import TierHistory
 
@@ -45,6 +45,7 @@ _FACTS = {
     "TTFT limit (ms)": "goodput.slo_ms.ttft",
     "TPOT limit (ms)": "goodput.slo_ms.tpot",
     "Latency limit (ms)": "goodput.slo_ms.e2e",
+    "Remote tier": "kv_cache.tiers.remote.url",
     "Cache state": "benchmark.cache_state",
     "Output digest": "output_digest",
 }
@@ -162,12 +163,15 @@ def run_page(report: Values, done: Sequence[Measurement], history: TierHistory |
         "rows were skipped": report["dataset"]["num_skipped_rows"],
     }
     alerts = [f"{count} {what}." for what, count in missing.items() if count]
+    tables = {"Percentiles (ms)": _percentile_rows(report)}
+    if at(report, "fleet.replicas"):
+        tables["Fleet"] = fleet_table(report["fleet"])
     return Page(
         title="Benchmark run",
         subject=report["engine"]["model"],
         headlines=headlines,
         charts=charts,
-        tables={"Percentiles (ms)": _percentile_rows(report)},
+        tables=tables,
         notes=[*[UNSUPPORTED] * bool(report["unsupported_percentiles"]), *notes(report)],
         facts={
             name: value for name, path in _FACTS.items() if (value := at(report, path)) is not None

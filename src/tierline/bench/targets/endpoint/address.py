@@ -25,13 +25,13 @@ class Address:
     secrets: tuple[str, ...] = field(repr=False)
 
     @classmethod
-    def of(cls, url: str, key: str | None) -> "Address":
+    def of(cls, url: str, key: str | None, flag: str = "--endpoint") -> "Address":
         try:
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
         except ValueError:
-            raise InputError("--endpoint should be a URL, such as http://127.0.0.1:8000") from None
+            raise InputError(f"{flag} should be a URL, such as http://127.0.0.1:8000") from None
         if key and not re.fullmatch("[!-~]+", key := key.strip()):
             raise InputError("the API key has characters that a header cannot carry")
         path = parts.path.rstrip("/")

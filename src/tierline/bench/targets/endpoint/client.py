@@ -34,12 +34,12 @@ class Server:
     timeout: float
 
 
-def _session(address: Address, timeout: float) -> aiohttp.ClientSession:
+def session_for(authorization: str | None, timeout: float) -> aiohttp.ClientSession:
     headers = {"content-type": "application/json", "user-agent": f"tierline/{__version__}"}
     # A compressed stream is held back in the compressor's buffer.
     headers["accept-encoding"] = "identity"
-    if address.authorization:
-        headers["authorization"] = address.authorization
+    if authorization:
+        headers["authorization"] = authorization
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
         headers=headers,
@@ -48,7 +48,7 @@ def _session(address: Address, timeout: float) -> aiohttp.ClientSession:
     )
 
 
-async def _body(response: aiohttp.ClientResponse, limit: int) -> bytes:
+async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:
     """No more than about the limit."""
     body = bytearray()
     while len(body) <= limit and (received := await response.content.readany()):
@@ -61,10 +61,10 @@ def listed_models(address: Address, timeout: float) -> dict[str, Any]:
 
     async def ask() -> tuple[int, bytes]:
         async with (
-            _session(address, min(timeout, 30)) as session,
+            session_for(address.authorization, min(timeout, 30)) as session,
             session.get(address.url("/models"), allow_redirects=False) as response,
         ):
-            return response.status, await _body(response, _SPARE_BYTES)
+            return response.status, await read_body(response, _SPARE_BYTES)
 
     try:
         status, body = run_interruptibly(ask())
@@ -128,7 +128,7 @@ class EndpointLoad:
             released.set()
 
         async with (
-            _session(self._address, self._server.timeout) as session,
+            session_for(self._address.authorization, self._server.timeout) as session,
             asyncio.TaskGroup() as tasks,
         ):
             while True:
@@ -173,11 +173,11 @@ class EndpointLoad:
         url = self._address.url(self._address.route)
         async with session.post(url, data=data, allow_redirects=False) as response:
             if response.status != 200:
-                said = error_text(await _body(response, 1 << 16))
+                said = error_text(await read_body(response, 1 << 16))
                 raise ReplyError(f"http_{response.status}", f"HTTP {response.status}: {said}")
             whole = response.content_type == "application/json" or not self._load.streaming
             if whole and response.content_type != "text/event-stream":
-                if body := (await _body(response, room)).strip():
+                if body := (await read_body(response, room)).strip():
                     reply.take(body, time.perf_counter_ns())
                 return reply
             while not reply.done and (received := await response.content.readany()):

@@ -10,6 +10,7 @@ from tierline.bench.load import Load, Results
 from tierline.bench.reports.metrics import Measurement
 from tierline.bench.targets.endpoint.address import Address
 from tierline.bench.targets.endpoint.client import EndpointLoad, Server, listed_models
+from tierline.bench.targets.endpoint.fleet import Fleet
 from tierline.bench.targets.interface import Progress
 from tierline.bench.workloads.sample import (
     Conversation,
@@ -52,7 +53,9 @@ class EndpointTarget:
         served_name: str | None,
         timeout: float,
         salt: str | None,
+        replicas: Sequence[str],
     ) -> None:
+        self._fleet = Fleet(address, replicas)
         machine.allow_many_connections()
         listed = listed_models(address, timeout)
         name = _served_name(served_name, str(config.settings.model), list(listed))
@@ -108,7 +111,9 @@ class EndpointTarget:
         self, conversations: Sequence[Conversation], load: Load, results: Results, show: Progress
     ) -> None:
         self._client = EndpointLoad(self._server, self._model_info, load, results, self._salt)
+        self._fleet.start()
         self._client.run(conversations, show)
+        self._fleet.finish()
 
     def close(self, hurry: bool) -> None:
         pass
@@ -124,6 +129,7 @@ class EndpointTarget:
         return {
             "engine": {"backend": "endpoint", **dict.fromkeys(unknown)},
             "world_info": dict.fromkeys((*world, "scheduling_policy", "kv_cache_percentage")),
+            **self._fleet.sections(),
             "endpoint": {
                 "url": address.label,
                 "served_model_name": address.redact(self._server.model),

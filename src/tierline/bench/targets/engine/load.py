@@ -39,10 +39,15 @@ class EngineLoad:
     """
 
     def __init__(
-        self, runtime: Runtime, load: Load, results: Results, use_cache: bool = True
+        self,
+        runtime: Runtime,
+        load: Load,
+        results: Results,
+        use_cache: bool = True,
+        salt: str | None = None,
     ) -> None:
         self._runtime, self._load, self._results = runtime, load, results
-        self._use_cache = use_cache
+        self._use_cache, self._salt = use_cache, salt
         self._open: dict[int, _Open] = {}
         self._lock = threading.RLock()  # of the schedule; a refused request ends within `_send`
         self._changed = threading.Event()
@@ -86,6 +91,7 @@ class EngineLoad:
             streaming=load.streaming,
             on_progress=partial(self._on_progress, number),
             use_cache=self._use_cache,
+            cache_salt=self._salt,
         )
         self._open[number] = _Open(turns, tokens, self._runtime.prepare(request), planned)
         return self._open[number]

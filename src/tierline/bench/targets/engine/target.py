@@ -19,7 +19,15 @@ from tierline.text.detokenizer import Detokenizer
 
 
 class EngineTarget:
-    def __init__(self, runtime: Runtime, command: str, profile: bool, scratch_tier: bool) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        command: str,
+        profile: bool,
+        scratch_tier: bool,
+        salt: str | None = None,
+    ) -> None:
+        self._salt = salt
         self.runtime, self.not_applied = runtime, runtime.loaded.not_applied
         self.ranks: int | None = len(runtime.loaded.workers)
         self.batch_size: int | None = runtime.loaded.settings.max_batch_size
@@ -54,7 +62,7 @@ class EngineTarget:
         if self._profiling:
             runtime.take_profiles()
         started = time.perf_counter()
-        EngineLoad(runtime, load, results).run(conversations, show)
+        EngineLoad(runtime, load, results, salt=self._salt).run(conversations, show)
         seconds = time.perf_counter() - started
         if self._profiling and not self.failure:
             self._profile = profile_report(runtime.take_profiles(), seconds)

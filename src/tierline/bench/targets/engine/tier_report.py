@@ -26,6 +26,7 @@ def tier_figures(loaded: Loaded, stats: Stats) -> dict[str, dict[str, Any]]:
         for name, tier in stats.tiers.items()
     }
     figures["disk"]["dropped_writes"] = stats.disk.dropped_writes
+    figures["remote"]["dropped_writes"] = stats.remote.dropped_writes
     return figures
 
 
@@ -53,11 +54,13 @@ def _repeated_tokens(samples: Sequence[Sample], block_tokens: int) -> int:
 
 
 def _why_no_hits(name: str, loaded: Loaded, stats: Stats, repeated: int) -> str:
-    cache, counters, disk = loaded.settings.kv_cache_config, stats.counters, stats.disk
+    cache, counters, tier = loaded.settings.kv_cache_config, stats.counters, stats.tiers[name]
     if not cache.enable_block_reuse:
         return "kv_cache_config.enable_block_reuse is off"
-    if name == "disk" and (disk.errors or disk.dropped_writes):
-        return f"it had {disk.errors} errors, and dropped {disk.dropped_writes} writes"
+    if tier.errors or tier.dropped_writes:
+        return f"it had {tier.errors} errors, and dropped {tier.dropped_writes} writes"
+    if name == "remote" and counters.recomputed_remote_tokens:
+        return "computing the prefixes was measured to be quicker than loading them"
     if name != "primary" and counters.below_threshold:
         return f"its blocks' priority is under {OFFLOAD_PRIORITY}"
     if not repeated:
@@ -68,10 +71,11 @@ def _why_no_hits(name: str, loaded: Loaded, stats: Stats, repeated: int) -> str:
         return "the first tier never had to evict a block"
     if counters.hit_tokens >= repeated:
         return "the other tiers served every repeated prefix"
-    if name == "disk" and disk.evictions:
-        return f"blocks were evicted before they were needed again; raise {DISK_BYTES}"
+    if name in ("disk", "remote") and tier.evictions:
+        limit = DISK_BYTES if name == "disk" else "the store's maxmemory"
+        return f"blocks were evicted before they were needed again; raise {limit}"
     size = {"primary": loaded.primary_tier, "host": loaded.host_tier}.get(name)
-    if size and stats.tiers[name].evictions:
+    if size and tier.evictions:
         return f"blocks were evicted before they were needed again; {size.cure}"
     return "the requests that share a prefix computed it side by side, or scored their prompts"
 
@@ -82,7 +86,8 @@ def kv_cache_report(runtime: Runtime, started: Sequence[Sample], scratch: bool) 
     primary, disk = loaded.primary_tier, loaded.disk_tier
     tiers, repeated = tier_figures(loaded, stats), _repeated_tokens(started, primary.block_tokens)
     for name, tier in tiers.items():
-        unused = tier["blocks"] and not tier["hit_tokens"]
+        is_on = loaded.remote_url if name == "remote" else tier["blocks"]
+        unused = is_on and not tier["hit_tokens"]
         tier["no_hit_reason"] = _why_no_hits(name, loaded, stats, repeated) if unused else None
     tiers["primary"] |= {
         "committed_bytes": stats.committed_blocks * primary.block_bytes,
@@ -95,6 +100,8 @@ def kv_cache_report(runtime: Runtime, started: Sequence[Sample], scratch: bool) 
         "started": ("warm" if disk.blocks_at_start else "empty") if disk.path else None,
         "blocks_at_start": disk.blocks_at_start,
     }
+    recomputed = stats.counters.recomputed_remote_tokens
+    tiers["remote"] |= {"url": loaded.remote_url, "recomputed_tokens": recomputed}
     if tiers["disk"]["no_hit_reason"]:
         if disk.blocks_at_start:
             before = f"no prompt used the {disk.blocks_at_start} blocks that it started with"
