@@ -39,9 +39,9 @@ _SHALLOW_FLAGS = "--load_format=dummy", f"--hf_overrides={json.dumps(_SHALLOW['h
 
 
 @contextlib.contextmanager
-def _store() -> Iterator[Store]:
+def _store(size: str = "4gb") -> Iterator[Store]:
     with tempfile.TemporaryDirectory() as folder:
-        store = Store(Path(folder), "--maxmemory", "4gb", "--maxmemory-policy", "allkeys-lru")
+        store = Store(Path(folder), "--maxmemory", size, "--maxmemory-policy", "allkeys-lru")
         try:
             yield store
         finally:
@@ -71,7 +71,8 @@ def first_token(model: str, rounds: int, target: str, **_: Any) -> None:
         " {:.0f} ms cold and {:.0f} ms with the tier,".format(
             *map(median, zip(*times, strict=True))
         ),
-        f"{median(ratios):.1f} times sooner ({ratios[0]:.1f} to {ratios[-1]:.1f}); all logprobs are equal",
+        f"{median(ratios):.1f} times sooner ({ratios[0]:.1f} to {ratios[-1]:.1f}).",
+        "All logprobs are equal.",
     )
 
 
@@ -110,7 +111,10 @@ def shared_hits(model: str, trace: Path, requests: int, **_: Any) -> None:
 
 
 def overhead(model: str, rounds: int, **_: Any) -> None:
-    """No prompt comes twice. The clock stops once the store has every block."""
+    """No prompt comes twice. The clock stops once the store has every block.
+
+    The first rounds fill the store, so that it evicts as one in service does.
+    """
     numbers = itertools.count()
 
     def seconds(llm: LLM, workload: Workload) -> float:
@@ -124,13 +128,13 @@ def overhead(model: str, rounds: int, **_: Any) -> None:
 
     cache = {"kv_cache_memory_bytes": "256MiB"}
     with (
-        _store() as store,
+        _store("100mb") as store,
         LLM(model, **cache) as plain,
         LLM(model, **cache, remote_cache_url=store.url) as tiered,
     ):
         for workload in LONG, BATCH:
             ratios = []
-            for number in range(-1, rounds):
+            for number in range(-2, rounds):
                 order = (plain, tiered)[:: -1 if number % 2 else 1]
                 times = {llm: seconds(llm, workload) for llm in order}
                 ratios += [times[tiered] / times[plain] - 1] * (number >= 0)

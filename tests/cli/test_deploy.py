@@ -246,6 +246,8 @@ def test_a_stack_wires_its_replicas_to_its_cache(tierline):
         ("-- tierline bench", "runs `tierline serve`"),
         ("--max-replicas=1 -- tierline serve m", "under --replicas"),
         ("--queue-target=1 -- tierline serve m", "needs --max-replicas"),
+        ("--cache-image=a -- tierline serve m", "needs --cache-size"),
+        ("--env=VLLM_API_KEY=hunter2 -- tierline serve m", "written into the manifest"),
         ("-- tierline serve m --host=127.0.0.1", "has to reach the server"),
         ("-- tierline serve m --api-key=hunter2", "written into the manifest"),
         ("-- tierline serve m --remote-cache-url=redis://:hunter2@a", "has a password"),

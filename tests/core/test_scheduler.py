@@ -1,9 +1,14 @@
 """Which requests run in each step, and the statuses that they pass through."""
 
+from array import array
+
 import pytest
 
 from tests.core.driving import add, commit, scheduler_with, steps, transfers
-from tierline.core.request import Status
+from tierline.core.cache import Cache, Tiers
+from tierline.core.request import Request, Status
+from tierline.core.scheduler import Scheduler
+from tierline.core.step import Policy
 from tierline.core.transfers import Load
 
 
@@ -102,3 +107,29 @@ def test_an_aborted_request_keeps_its_blocks_while_they_are_in_use(loads):
     else:
         commit(scheduler, plan)
     assert (request.status, scheduler.cache.pool.held) == (Status.FINISHED, 0)
+
+
+class EagerRemote:
+    def is_worth_asking(self, tokens):
+        return True
+
+    def is_quicker(self, blocks, tokens):
+        return True
+
+
+def test_a_request_keeps_its_room_during_a_look_up_and_asks_again_when_that_is_stale():
+    scheduler = Scheduler(Policy(8, 64), Cache(Tiers(4, 4, remote=EagerRemote())))
+    for number in range(2):
+        scheduler.add(Request(number, array("i", [number] * 9), 10, root=b"root"))
+    assert not scheduler.schedule().spans and not scheduler.schedule().spans
+    [asked] = scheduler.cache.look_ups
+    scheduler.finish_look_up(0, frozenset())
+    scheduler.cache.now += 2_000_000
+    assert not scheduler.schedule().spans and scheduler.cache.look_ups == [asked] * 2
+    scheduler.finish_look_up(0, frozenset(asked.keys))
+    scheduler.cache.now += 2_000_000
+    scheduler.schedule()
+    [load] = (one for one in scheduler.cache.take_transfers() if isinstance(one, Load))
+    assert (load.keys, load.remote) == (asked.keys, (0, 1))
+    scheduler.finish_load(0, 1)
+    assert scheduler.schedule().spans[0].position == scheduler.counters.remote_hit_tokens == 4

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -130,7 +130,7 @@ def _deployment(memory: str, env: Sequence[str], gpus: bool | None, **given: Any
     show_logs()
     size = _bytes("--memory", memory)
     variables = {name: value for name, _, value in (item.partition("=") for item in env)}
-    _refuse_secrets(given["command"], variables)
+    _refuse_secrets([*given["command"], *env], variables)
     for text in (*given["command"], *env):
         if re.search("[\ud800-\udfff]", text):
             raise InputError(f"{shown(text)} is not UTF-8, so it cannot be written down")
@@ -139,6 +139,12 @@ def _deployment(memory: str, env: Sequence[str], gpus: bool | None, **given: Any
     job = Deployment(memory=size, gpus=gpus, variables=variables, **given)
     _warn_of_world(job.command, job.nodes * job.ranks_per_node)
     return job
+
+
+def _remote_tier(job: Deployment, size: int | None = None) -> Literal["ours", "theirs"] | None:
+    """A file of settings may name a store too."""
+    may_have = re.search("remote.cache.url|--config|--extra.llm", " ".join(job.command))
+    return "ours" if size else "theirs" if may_have else None
 
 
 def _volumes(given: Sequence[str]) -> list[Volume]:
@@ -189,7 +195,7 @@ def lws(
         raise InputError("--probe needs a server: `tierline serve`, or a command with --expose")
     if load_timeout and (not server or server.probe == "none"):
         raise InputError("--load-timeout sets a server's start-up probe, and this group has none")
-    options = PodOptions(image, secret, _volumes(volume), join_timeout, server)
+    options = PodOptions(image, secret, _volumes(volume), join_timeout, server, _remote_tier(job))
     click.echo(lws_manifest(job, options, namespace, expose), nl=False, color=True)
 
 
@@ -197,7 +203,7 @@ def lws(
 @click.option("--replicas", type=_REPLICAS, default=2, help="With an autoscaler, the fewest.")
 @click.option("--max-replicas", type=_REPLICAS, help="Add an autoscaler, which goes up to this.")
 @click.option(
-    "--queue-target", type=_REPLICAS, help="Waiting requests for each replica.  [default: 4]"
+    "--queue-target", type=_REPLICAS, default=4, help="Waiting requests for each replica."
 )
 @click.option(
     "--policy",
@@ -227,16 +233,25 @@ def stack(
     own = {field.name: given.pop(field.name) for field in dataclasses.fields(StackOptions)}
     if (own["max_replicas"] or own["replicas"]) < own["replicas"]:
         raise InputError("--max-replicas is under --replicas")
-    if own["queue_target"] and not own["max_replicas"]:
-        raise InputError("--queue-target needs --max-replicas")
-    own["queue_target"] = own["queue_target"] or 4
+    needs = {
+        "queue_target": (own["max_replicas"], "--max-replicas"),
+        "cache_image": (own["cache_size"], "--cache-size"),
+        "join_timeout": (given["nodes"] > 1, "several --nodes"),
+    }
+    for name, (is_met, needed) in needs.items():
+        source = click.get_current_context().get_parameter_source(name)
+        if source is click.core.ParameterSource.COMMANDLINE and not is_met:
+            raise InputError(f"--{name.replace('_', '-')} needs {needed}")
+    if any(re.match("(TIERLINE|VLLM)_API_KEY=", item) for item in given["env"]):
+        raise InputError("an API key would be written into the manifest; check keys in a gateway")
     own["cache_size"] = own["cache_size"] and _bytes("--cache-size", own["cache_size"])
     given["command"], port = replica_command(given["command"], bool(own["cache_size"]))
     job = _deployment(**given)
     server = find_server(job.command, port, "http", load_timeout or _HOUR)
     assert server
     image = image or f"tierline:{'cuda' if job.gpus else 'latest'}"
-    pods = PodOptions(image, secret or f"{job.name}-token", _volumes(volume), join_timeout, server)
+    secret, tier = secret or f"{job.name}-token", _remote_tier(job, own["cache_size"])
+    pods = PodOptions(image, secret, _volumes(volume), join_timeout, server, tier)
     click.echo(Stack(job, pods, server, StackOptions(**own)).manifest(), nl=False, color=True)
 
 

@@ -16,7 +16,7 @@ from tierline.cli.common_flags import CommonFlags
 from tierline.cli.options import FILE, SETTING_FLAGS, Command
 from tierline.config.resolve import Assignment, from_mapping
 from tierline.config.yaml_input import parse_yaml
-from tierline.errors import InputError, shown
+from tierline.errors import InputError, shown, without_passwords
 
 _MOST_POINTS = 1000
 _LOAD_FLAGS = {"concurrency", "request_rate", "burstiness", "time_scale", "duration", "arrivals"}
@@ -57,7 +57,7 @@ def _choice(context: click.Context, name: str, text: str) -> _Choice:
         )
     setting = {SETTING_FLAGS.get(f"--{name}", name): parse_yaml(text, f"--vary {name}").value}
     fields = {"model_name": text, "model_path": None} if name == "model" else {}
-    return _Choice(name, text, from_mapping(setting, "--vary"), fields)
+    return _Choice(name, without_passwords(text), from_mapping(setting, "--vary"), fields)
 
 
 def _dimension(context: click.Context, given: str) -> list[_Choice]:

@@ -15,8 +15,8 @@ from tierline.core.transfers import Load, LookUp, Save, Swap, Transfer
 class Remote(Protocol):
     """What is known of the remote tier without waiting."""
 
-    def answers(self) -> bool:
-        """Whether a look-up is worth its wait."""
+    def is_worth_asking(self, tokens: int) -> bool:
+        """Whether a look-up that could save these tokens is worth its wait."""
 
     def is_quicker(self, blocks: int, tokens: int) -> bool:
         """Whether loading these blocks beats computing the tokens that they stand for."""

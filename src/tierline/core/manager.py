@@ -13,6 +13,8 @@ from tierline.core.saves import queue_saves
 from tierline.core.states import StateKeeper
 from tierline.core.transfers import Load, LookUp
 
+_FRESH_MICROSECONDS = 1_000_000  # a request that has waited longer asks the remote tier once more
+
 
 class CacheManager:
     """The scheduler's only way to blocks. Whoever allocates must first see that there is room."""
@@ -32,12 +34,14 @@ class CacheManager:
 
     def awaits_look_up(self, request: Request, hit: Hit) -> bool:
         """Asks the remote tier, if that is due. It is for a request that is about to start."""
-        remote = self._cache.tiers.remote
-        is_due = request.remote_keys is None and not request.is_looking_up
-        if remote and is_due and hit.awaits and remote.answers():
-            keys = self._finder.unknown_keys(request, hit)
-            self._cache.look_ups.append(LookUp(request.id, tuple(keys)))
-            request.is_looking_up = True
+        remote, now = self._cache.tiers.remote, self._cache.now
+        is_stale = request.look_ups == 1 and now > request.answered + _FRESH_MICROSECONDS
+        is_due = (is_stale or not request.look_ups) and not request.is_looking_up
+        if remote and is_due and hit.awaits:
+            request.is_looking_up = remote.is_worth_asking(len(request.tokens) - hit.tokens)
+            if request.is_looking_up:
+                keys = self._finder.possible_keys(request)
+                self._cache.look_ups.append(LookUp(request.id, tuple(keys)))
         return request.is_looking_up
 
     def find_in_stores(self, request: Request, hit: Hit) -> Hit:

@@ -48,15 +48,12 @@ class PrefixFinder:
             awaits += (self._states.mark_at(request, position) for position in missed)
         return hit._replace(awaits=awaits)
 
-    def unknown_keys(self, request: Request, hit: Hit) -> list[bytes]:
-        """All that could lengthen a hit in memory."""
-        start, end = hit.tokens // self._size, self._reusable_blocks(request)
-        keys = [
-            key for n, group in self._groups for key in hit.keys[n][group.needs(start).start : end]
-        ]
-        if states := self._states:
-            # A state is saved block by block, so its mark stands for it.
-            keys += (states.mark_at(request, self._size * n) for n in range(start + 1, end + 1))
+    def possible_keys(self, request: Request) -> list[bytes]:
+        """Of every block that a hit could have. Those in memory may be evicted before it starts."""
+        end = self._reusable_blocks(request)
+        keys = [key for table in request.tables for key in table.keys[:end]]
+        if states := self._states:  # a state's mark stands for all its blocks
+            keys += (states.mark_at(request, self._size * n) for n in range(1, end + 1))
         return keys
 
     def with_stores(self, request: Request, hit: Hit) -> Hit:

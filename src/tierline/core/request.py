@@ -74,7 +74,9 @@ class Request:
     load: PendingLoad | None = None
     load_limit: int | None = None  # its next start looks in stores only before this block
     is_looking_up: bool = False
-    remote_keys: Set[bytes] | None = None  # those that the remote tier has, once it has answered
+    look_ups: int = 0  # that the remote tier has answered since it last ran
+    answered: int = 0  # when, in microseconds
+    remote_keys: Set[bytes] = frozenset()  # those that it had then
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

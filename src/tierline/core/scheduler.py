@@ -129,6 +129,7 @@ class Scheduler:
     def finish_look_up(self, request_id: int, found: Set[bytes]) -> None:
         if request := self.waiting.get(request_id):
             request.is_looking_up, request.remote_keys = False, found
+            request.look_ups, request.answered = request.look_ups + 1, self.cache.now
 
     def finish_load(self, request_id: int, blocks: int) -> None:
         """This many of a Load's leading blocks have arrived. The rest will be computed."""
@@ -175,7 +176,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._manager.park(request)
         self._requeue(request)
-        request.remote_keys = None
+        request.look_ups, request.remote_keys = 0, frozenset()
         request.preemptions += 1
         self.counters.preemptions += 1
 
@@ -226,8 +227,6 @@ class Scheduler:
         """Starts a waiting request if it can. False means that those behind it must wait too."""
         if not step.takes_prompts:
             return False
-        if request.is_looking_up:
-            return True
         manager = self._manager
         hit = manager.find_in_memory(request)
         waits = self.policy.wait_for_prefixes and not admissions.coming.isdisjoint(hit.awaits)
@@ -236,6 +235,7 @@ class Scheduler:
         if (cost := manager.cost(request, hit, self._length(request))) > admissions.headroom:
             return False
         if manager.awaits_look_up(request, hit):
+            admissions.headroom -= cost  # it keeps its room too
             return True
         hit = manager.find_in_stores(request, hit)
         if not (hit.to_load or step.chunk(hit.tokens, len(request.tokens) - hit.tokens)):

@@ -1,5 +1,6 @@
 """The engine's side of the remote tier: its look-ups, and whether a load beats computing."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,8 @@ from tierline.storage.remote.look_ups import LookUps
 
 _LEAST_SECONDS, _UNMEASURED_SECONDS, _MOST_SECONDS = 0.5, 5.0, 30.0  # that a load is given
 _SECONDS_BETWEEN_TRIES = 5.0  # of a store that seems too slow, in case it has recovered
+_TRIES_SHARE = 0.05  # of the time, at most
+_UNNOTICED_SECONDS = 0.02  # for a look-up
 _MEASURED_TOKENS = 16  # a step with fewer says little about the speed of prompts
 
 
@@ -34,10 +37,17 @@ class RemoteTier:
         self._answers: deque[tuple[int, frozenset[bytes]]] = deque()
         self._loading, self._computing = _Rate(), _Rate()
         self._loads: dict[int, tuple[float, Sequence[int]]] = {}
-        self._next_try = 0.0
+        self._next_try = self._next_question = 0.0
 
-    def answers(self) -> bool:
-        return self._is_up() and not self._look_ups.is_stuck
+    def is_worth_asking(self, tokens: int) -> bool:
+        if not self._is_up() or self._look_ups.is_stuck:
+            return False
+        now, seconds = time.monotonic(), self._look_ups.seconds
+        is_slow = seconds > max(self._computing.of(tokens) or math.inf, _UNNOTICED_SECONDS)
+        if is_slow and now < self._next_question:
+            return False
+        self._next_question = now + _SECONDS_BETWEEN_TRIES
+        return True
 
     def is_quicker(self, blocks: int, tokens: int) -> bool:
         loading, computing = self._loading.of(blocks), self._computing.of(tokens)
@@ -75,6 +85,8 @@ class RemoteTier:
             brought = sum(place < good for place in places)
             if brought == len(places) or seconds >= _LEAST_SECONDS:
                 self._loading.add(max(0, seconds - self._look_ups.seconds), brought or 0.5)
+                pause = max(_SECONDS_BETWEEN_TRIES, seconds / _TRIES_SHARE)
+                self._next_try = time.monotonic() + pause
 
     def computed(self, tokens: int, nanoseconds: int) -> None:
         if tokens >= _MEASURED_TOKENS:

@@ -39,3 +39,4 @@ def replica(make_llm):
 def always_load(monkeypatch):
     """A tiny model computes about as fast as it loads."""
     monkeypatch.setattr(RemoteTier, "is_quicker", lambda *_: True)
+    monkeypatch.setattr("tierline.engine.remote_tier._UNNOTICED_SECONDS", 1)

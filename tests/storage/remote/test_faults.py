@@ -114,7 +114,7 @@ def test_a_slow_load_is_given_up_and_then_not_tried(make_store, replica, held_lo
 
 def test_a_slow_store_is_tried_again_after_a_while(monkeypatch):
     class Quick:
-        seconds = 0.0
+        seconds, is_stuck = 0.0, False
 
     clock = [100.0]
     monkeypatch.setattr(remote_tier.time, "monotonic", lambda: clock[0])
@@ -124,8 +124,10 @@ def test_a_slow_store_is_tried_again_after_a_while(monkeypatch):
     clock[0] += 1.5
     tier.loaded(0, 10)
     assert (tier.is_quicker(10, 320), tier.is_quicker(10, 640)) == (False, True)
-    clock[0] += 4
+    clock[0] += 31
     assert tier.is_quicker(10, 320)
+    Quick.seconds = 0.2
+    assert [tier.is_worth_asking(tokens) for tokens in (32, 32, 320)] == [True, False, True]
 
 
 OVER_A_LINK = """

@@ -88,6 +88,10 @@ def test_a_cluster(make_store, replica):
     second = replica(nodes[1].url)
     assert second.ask(length=641) == (expected, 640) and second.stats.remote.blocks
     assert all(node.client.dbsize() for node in nodes)
+    nodes[1].stop()
+    assert second.ask(length=641)[0] == expected
+    nodes[1].start()
+    assert eventually(lambda: second.ask(length=641) == (expected, 640))
 
 
 def test_tls(make_store, replica, tmp_path):
@@ -99,6 +103,8 @@ def test_tls(make_store, replica, tmp_path):
     url = f"rediss://127.0.0.1:{port}"
     trusting = replica(f"{url}?ssl_ca_certs={tmp_path / 'cert'}")
     assert (trusting.ask()[1], trusting.ask()[1], replica(url).ask()[1]) == (0, 160, 0)
+    other_name = f"rediss://localhost:{port}?ssl_ca_certs={tmp_path / 'cert'}"
+    assert replica(other_name).ask()[1] == 0
 
 
 def test_with_a_secret_a_writer_of_the_store_cannot_change_an_answer(
@@ -160,6 +166,16 @@ def test_a_bad_url_or_password_is_an_error_that_keeps_the_secret(make_store, rep
     with pytest.raises(InputError, match=cause) as failure:
         replica(url.format(port=make_store(password="hunter2").port))
     assert "hunter2" not in str(failure.value)
+
+
+def test_no_error_or_sweep_repeats_a_password(make_store, tiny, tierline, tmp_path):
+    url = make_store(password="hunter2").url
+    wrong = tierline("config", f"--set=remote_cache_url=['{url}']")
+    flags = "--load_format=dummy", "--num_requests=1", "--repeats=1"
+    swept = tierline("bench", "-m", tiny, "sweep", *flags, f"--vary=remote_cache_url={url}")
+    assert (wrong.status, swept.status) == (2, 0)
+    files = (path.read_text() for path in tmp_path.rglob("*.*"))
+    assert "hunter2" not in "".join([wrong.err, swept.out, swept.err, *files])
 
 
 def test_reports_show_the_tier_and_no_secret(

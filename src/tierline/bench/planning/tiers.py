@@ -7,6 +7,7 @@ several block tables, that is one of the engine's blocks in each.
 from typing import Any, NamedTuple
 
 from tierline import machine
+from tierline.config.names import REMOTE_URL
 from tierline.config.resolve import (
     CACHE_BYTES,
     DISK_BYTES,
@@ -103,4 +104,6 @@ class Sizing:
         return values
 
     def config_for(self, tiers: TierBlocks) -> Configuration:
-        return resolve(from_mapping(self.settings_for(tiers), "plan-cache"))
+        """To run on this machine alone, whose tiers are what is planned."""
+        values = self.settings_for(tiers) | {REMOTE_URL: None}
+        return resolve(from_mapping(values, "plan-cache"))

@@ -27,6 +27,7 @@ STATE, SUMMARY, TABLE = "state.json", "sweep.json", "sweep.csv"
 MAX_REPORT_CHARACTERS = 1 << 30
 _OUTAGES = "connection", "cut_short", "http_502", "http_503"
 _NOT_DEFINING = {"config", "config_file", "api_key", "flags_not_applied", "request_timeout"}
+_NOT_DEFINING |= {"replica"}
 
 
 def _content_of(path: Path) -> str:

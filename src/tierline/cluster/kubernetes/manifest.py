@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tierline.cluster import environment
 from tierline.cluster.kubernetes.objects import (
@@ -19,9 +19,11 @@ from tierline.cluster.kubernetes.objects import (
     service,
 )
 from tierline.cluster.launch.deployment import Deployment, Volume
+from tierline.config.remote_url import PASSWORD_VARIABLE, SECRET_VARIABLE
 
 _GPU = "nvidia.com/gpu"
 LWS = "leaderworkerset.sigs.k8s.io"
+_CACHE_SECRETS = {PASSWORD_VARIABLE: "cache-password", SECRET_VARIABLE: "cache-secret"}
 _PROBE_SECONDS = 5
 _FLUSH_SECONDS = 60  # for the disk tier and the ranks, once a server's requests have ended
 
@@ -48,6 +50,7 @@ class PodOptions:
     volumes: Sequence[Volume]
     join_seconds: int
     server: Server | None
+    remote_tier: Literal["ours", "theirs"] | None = None  # theirs may need no secrets
 
 
 def _launcher(job: Deployment, options: PodOptions) -> list[str]:
@@ -95,6 +98,10 @@ def _container(job: Deployment, options: PodOptions) -> dict[str, Any]:
         "args": list(map(literal, job.command)),
         "env": [
             from_secret(environment.TOKEN, options.secret, "token"),
+            *(
+                from_secret(variable, options.secret, key, optional=options.remote_tier == "theirs")
+                for variable, key in (_CACHE_SECRETS.items() if options.remote_tier else ())
+            ),
             *({"name": quoted(n), "value": literal(value)} for n, value in job.variables.items()),
         ],
         # Equal requests and limits earn whole cores under the static CPU manager.

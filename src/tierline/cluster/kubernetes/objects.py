@@ -29,8 +29,9 @@ def object_of(version: str, kind: str, name: str, namespace: str | None, **field
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
 
 
-def from_secret(variable: str, secret: str, key: str) -> Object:
-    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": quoted(secret), "key": key}}}
+def from_secret(variable: str, secret: str, key: str, optional: bool = False) -> Object:
+    source = {"name": quoted(secret), "key": key, **({"optional": True} if optional else {})}
+    return {"name": variable, "valueFrom": {"secretKeyRef": source}}
 
 
 def restricted_pod(container: Mapping[str, Any]) -> Object:

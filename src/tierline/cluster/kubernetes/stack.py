@@ -23,7 +23,6 @@ from tierline.cluster.kubernetes.objects import (
     service,
 )
 from tierline.cluster.launch.deployment import Deployment
-from tierline.config.remote_url import PASSWORD_VARIABLE, SECRET_VARIABLE
 
 _CACHE_PORT, _ROUTER_METRICS_PORT = 6379, 29000
 _NAME, _PART = "app.kubernetes.io/instance", "app.kubernetes.io/component"
@@ -93,9 +92,6 @@ class Stack:
 
     def _with_additions(self, pod: Object) -> Object:
         [container] = pod["containers"]
-        if self._own.cache_size:
-            for variable, key in (PASSWORD_VARIABLE, "password"), (SECRET_VARIABLE, "secret"):
-                container["env"].append(from_secret(variable, self._pods.secret, f"cache-{key}"))
         container["lifecycle"] = {"preStop": {"sleep": {"seconds": _NOTICE_SECONDS}}}
         pod["terminationGracePeriodSeconds"] = self._server.stop_seconds + _NOTICE_SECONDS
         return pod

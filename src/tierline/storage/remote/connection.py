@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import valkey
 from valkey.backoff import NoBackoff
+from valkey.cluster import ClusterNode
+from valkey.connection import Encoder, PythonRespSerializer
 from valkey.retry import Retry
 
 from tierline.config.remote_url import without_secrets
@@ -16,7 +18,9 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 2.0
 _FIRST_RETRY_SECONDS, _CHECK_SECONDS = 0.05, 2.0
-_READ_BYTES = 1 << 20
+_READ_BYTES = 256 << 10
+# The compiled parser reads blocks twice as fast, but the compiled writer would copy each.
+_WRITER = PythonRespSerializer(6000, Encoder("utf-8", "strict", False).encode)
 _REFUSALS = valkey.AuthenticationError, valkey.exceptions.NoPermissionError
 
 
@@ -26,6 +30,7 @@ class Usage(NamedTuple):
     capacity: int = 0
     used: int = 0
     evictions: int = 0
+    evicts: bool = True
 
 
 def _usage(info: dict[str, Any]) -> Usage:
@@ -35,7 +40,15 @@ def _usage(info: dict[str, Any]) -> Usage:
         sum(node.get("maxmemory") or node.get("total_system_memory", 0) for node in nodes),
         sum(node["used_memory"] for node in nodes),
         sum(node.get("evicted_keys", 0) for node in nodes),
+        all(node.get("maxmemory_policy") != "noeviction" for node in nodes),
     )
+
+
+def _is_cluster(client: Any) -> bool:
+    try:
+        return bool(client.info("cluster").get("cluster_enabled"))
+    except valkey.ResponseError:
+        return False
 
 
 class Connection:
@@ -48,6 +61,7 @@ class Connection:
         self._url, self._password, self._on_fault = url, password, on_fault
         self.label, self.usage = without_secrets(url), Usage()
         self._client: Any = None
+        self._nodes: list[tuple[str, int]] = []  # of a cluster
         self._woken, self._closed = threading.Event(), False
         try:
             self._connect()
@@ -57,6 +71,12 @@ class Connection:
             raise InputError(f"{self.label} has an option that the client does not know") from None
         except Exception as error:
             on_fault(f"reach {self.label}", error)
+        if not self.usage.evicts:
+            logger.warning(
+                "%s never evicts, so once it is full it takes no new blocks; give it a maxmemory,"
+                " and the maxmemory-policy allkeys-lru",
+                self.label,
+            )
         threading.Thread(target=self._keep, name="tierline-remote", daemon=True).start()
 
     @property
@@ -83,26 +103,31 @@ class Connection:
     def _connect(self) -> None:
         options: dict[str, Any] = {"socket_read_size": _READ_BYTES, "password": self._password}
         options |= dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _TIMEOUT_SECONDS)
-        client: Any = valkey.Valkey.from_url(self._url, retry=Retry(NoBackoff(), 0), **options)
-        client.ping()
-        try:
-            is_cluster = client.info("cluster").get("cluster_enabled")
-        except valkey.ResponseError:  # not every user may ask
-            is_cluster = False
-        if is_cluster:
-            client.close()
-            client = valkey.ValkeyCluster.from_url(
-                self._url, cluster_error_retry_attempts=1, **options
-            )
+        if self._url.lower().startswith(("rediss", "valkeys")):
+            options["ssl_check_hostname"] = True
+        single = {"retry": Retry(NoBackoff(), 0), "command_packer": _WRITER}
+        client: Any = None
+        if not self._nodes:
+            client = valkey.Valkey.from_url(self._url, **single, **options)
+            client.ping()
+        if client is None or _is_cluster(client):
+            options |= {"cluster_error_retry_attempts": 1, "require_full_coverage": False}
+            known = [ClusterNode(*node) for node in self._nodes]  # the URL's may have failed
+            client = valkey.ValkeyCluster.from_url(self._url, startup_nodes=known, **options)
+            self._nodes = [(node.host, node.port) for node in client.get_nodes()]
         self._measure(client)
         self._client = client
 
     def _measure(self, client: Any) -> None:
-        nodes = {"target_nodes": "primaries"} if isinstance(client, valkey.ValkeyCluster) else {}
         try:
-            self.usage = _usage(client.info(**nodes))
-        except valkey.ResponseError:
+            info = client.info(**{"target_nodes": "primaries"} if self._nodes else {})
+        except valkey.ResponseError:  # not every user may ask
             client.ping()
+        except Exception:
+            if not self._nodes:  # a cluster's other nodes may still serve
+                raise
+        else:
+            self.usage = _usage(info)
 
     def _lose(self, client: Any, error: Exception) -> None:
         if self._client is client and not self._closed:

@@ -23,7 +23,7 @@ class LookUps:
         self._questions = queue.SimpleQueue[_Question | None]()
         self._asked = queue.SimpleQueue[tuple[list[str], Future[list[bool]]] | None]()
         self._overdue: Future[list[bool]] | None = None
-        self.seconds = 0.0  # the least that a recent one took
+        self.seconds = 0.0  # about what one takes
         for serve in self._answer, self._ask:
             threading.Thread(target=serve, name="tierline-look-up", daemon=True).start()
 
@@ -56,10 +56,11 @@ class LookUps:
         try:
             answers = future.result(DEADLINE_SECONDS + _SECONDS_EACH * len(keys))
         except TimeoutError:
-            self._overdue = future
+            self._overdue, self.seconds = future, DEADLINE_SECONDS
             self._store.fault("look for a block", TimeoutError("the store is too slow"))
             return frozenset()
-        self.seconds = min(time.perf_counter() - started, 1.1 * self.seconds or DEADLINE_SECONDS)
+        # It falls at once and rises step by step, since one look-up may have waited for a core.
+        self.seconds = min(time.perf_counter() - started, 2 * self.seconds or DEADLINE_SECONDS)
         return frozenset(compress(keys, answers))
 
     def _ask(self) -> None:

@@ -6,6 +6,7 @@ docs/disk-format.md describes the keys and values. Those of a released version m
 import hmac
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 from blake3 import blake3
@@ -16,6 +17,7 @@ from tierline.storage.remote.connection import Connection
 from tierline.storage.store import BlockStore, Entry
 
 VERSION = 1
+_LIFE_SECONDS = 7 * 86_400  # without one, a store that evicts only what expires would fill up
 _REMEMBERED_NAMES = 1 << 16
 
 
@@ -46,7 +48,7 @@ class _Recent:
 class RemoteStore(BlockStore):
     """The store evicts by its own policy. Asking for a value's length counts as a use there."""
 
-    label, batch_bytes = "remote", 4 << 20
+    label, batch_bytes = "remote", 2 << 20
 
     def __init__(self, url: str, password: str | None, secret: str | None) -> None:
         super().__init__()
@@ -66,15 +68,19 @@ class RemoteStore(BlockStore):
         ]
 
     def load_all(self, names: Sequence[str], buffer: Bytes) -> Iterator[Bytes | None]:
-        values = self.connection.run([("GET", self._key(name)) for name in names])
+        last = HEADER_BYTES + buffer.size  # one more than a block has, and no more than that
+        values = self.connection.run([("GETRANGE", self._key(name), 0, last) for name in names])
         self._note_refusals("read a block", values)
         for name, value in zip(names, values, strict=True):
-            yield self._checked(name, value, buffer.size) if isinstance(value, bytes) else None
+            is_there = value and isinstance(value, bytes)
+            yield self._checked(name, value, buffer.size) if is_there else None
 
     def renew_all(self, entries: Sequence[Entry]) -> list[bool]:
         found = self.look_up([entry.name for entry in entries])
         for entry, is_stored in zip(entries, found, strict=True):
             self._stored.set(entry.name, is_stored)
+        stored = compress(entries, found)
+        self.connection.run([("EXPIRE", self._key(name), _LIFE_SECONDS) for name, _ in stored])
         return found
 
     def save_all(self, entries: Sequence[Entry], images: Sequence[Image]) -> None:
@@ -84,7 +90,7 @@ class RemoteStore(BlockStore):
         commands = []
         for (name, _), image in zip(entries, images, strict=True):
             image.seal(self._hidden(name), self._signing)
-            commands.append(("SET", self._key(name), image.content.data))
+            commands.append(("SET", self._key(name), image.content.data, "EX", _LIFE_SECONDS))
         answers = self.connection.run(commands)
         self._note_refusals("write a block", answers)
         for (name, _), image, answer in zip(entries, images, answers, strict=True):
