@@ -64,7 +64,7 @@ def test_each_tier_saves_the_repeats_and_changes_no_output(rotate):
     runs = neither, host, empty, warm
     assert len({run.report["output_digest"] for run in runs}) == 1
     hits = [[tier["hit_tokens"] for tier in run.tiers.values()] for run in runs]
-    assert hits == [[0, 0, 0], [0, 768, 0], [0, 0, 768], [0, 0, 1152]]
+    assert hits == [[0, 0, 0, 0], [0, 768, 0, 0], [0, 0, 768, 0], [0, 0, 1152, 0]]
     computed = [run.report["kv_cache"]["computed_prompt_tokens"] for run in runs]
     assert computed == [9 * 133 - sum(row) for row in hits]
 
@@ -92,7 +92,7 @@ def test_the_iteration_log_ends_with_the_reports_figures(rotate):
 def test_warm_up_leaves_nothing_in_any_tier(rotate, prepare):
     prepare(requests=3)
     done = rotate(SMALL | HOST | DISK, "--warmup=10", "--num_requests=1")
-    assert [tier["hit_tokens"] for tier in done.tiers.values()] == [0, 0, 0]
+    assert [tier["hit_tokens"] for tier in done.tiers.values()] == [0, 0, 0, 0]
     assert done.tiers["host"]["used_blocks"] == 0
     assert done.tiers["disk"]["bytes_written"] == 4 * BLOCK_BYTES
 

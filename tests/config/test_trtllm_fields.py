@@ -145,6 +145,7 @@ def test_the_tables_cover_every_setting_but_our_own_and_vllms():
         "kv_cache_config.cpu_kvcache_space_bytes",
         "kv_cache_config.gpu_kvcache_space_bytes",
         "kv_cache_config.mamba_state_cache_interval",
+        "kv_cache_config.remote_cache_url",
         "long_prefill_token_threshold",
         "max_step_time",
         "num_threads",
