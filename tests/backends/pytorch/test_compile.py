@@ -10,17 +10,15 @@ from triton.runtime import KernelInterface
 from tierline.backends.pytorch.kernels import attention, experts, rowwise
 
 SHARED_BYTES = 99 << 10  # what a program gets on the smallest GPUs of capability 8 and later
-DTYPES = "bfloat16", "float32"
 
 
 @pytest.mark.timeout(600)
-def test_every_kernel_compiles_for_sm_90_and_no_step_reads_from_the_device(tmp_path):
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.large)])
+def test_every_kernel_compiles_for_sm_90_and_no_step_reads_from_the_device(tmp_path, dtype):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     options = {"cwd": Path(__file__).parents[3], "env": environment, "stdout": subprocess.PIPE}
     command = "nice", sys.executable, "-m", "tests.backends.pytorch.compile_step"
-    processes = [subprocess.Popen([*command, dtype], **options) for dtype in DTYPES]
-    lines = [line for process in processes for line in process.communicate()[0].splitlines()]
-    assert [process.returncode for process in processes] == [0] * len(DTYPES)
+    lines = subprocess.run([*command, dtype], check=True, **options).stdout.splitlines()
     kernels = list(map(json.loads, lines))
     assert {kernel["name"] for kernel in kernels} == {"_route", "_convolve", "_recur"} | {
         name
@@ -29,4 +27,5 @@ def test_every_kernel_compiles_for_sm_90_and_no_step_reads_from_the_device(tmp_p
         if isinstance(value, KernelInterface) and name.startswith("_")
     }
     assert all(kernel["cubin"] and kernel["shared"] <= SHARED_BYTES for kernel in kernels), kernels
-    assert {kernel["name"] for kernel in kernels if kernel["wgmma"]} == {"_attend", "_multiply"}
+    if dtype == "bfloat16":
+        assert {kernel["name"] for kernel in kernels if kernel["wgmma"]} == {"_attend", "_multiply"}

@@ -112,7 +112,7 @@ def assert_all_fail(jobs, cause, seconds=10):
         assert job.leaves_no_orphans()
 
 
-@pytest.mark.parametrize("backend", ["native", "pytorch"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("pytorch", marks=pytest.mark.large)])
 def test_two_pods_of_four_ranks_run_a_benchmark_once(pods, start, tiny, tmp_path, backend):
     # In float32, no greedy choice of this workload is near enough for the backends to differ.
     command = bench(tiny, "--warmup=0", "--dtype=float32", "--set=kv_cache_dtype=float32")

@@ -23,15 +23,16 @@ TYPES = {
     "half": {"compute_precision": "half"},
     "int4": {"quantization": "int4", "kv_cache_dtype": "float16"},
 }
-# Triton's interpreter is slow, and these have the kernels of all other families.
+# Triton's interpreter is slow, so `make test` gives it only sinks with experts, and recurrence.
+ON_THE_SIMULATED_GPU = {"gpt_oss", "qwen3_next"}
+# These have the kernels of all other families.
 ONE_OF_EACH_KIND = {
     "deepseek_v3",
     "gemma4_text",
-    "gpt_oss",
     "lfm2",
     "nemotron_h",
     "phi3",
-    "qwen3_next",
+    *ON_THE_SIMULATED_GPU,
 }
 
 
@@ -83,12 +84,18 @@ def test_chunks_batches_and_tiers_change_no_native_bit(make_llm, saved, tmp_path
     trial.check(make_llm, max_num_tokens=33, num_threads=3, moe_config={"max_num_tokens": 10})
 
 
+def pytorch_cases():
+    for device in "cpu", "simulated gpu", "cuda":
+        quick = ON_THE_SIMULATED_GPU if device == "simulated gpu" else ONE_OF_EACH_KIND
+        for name in FAMILIES:
+            marks = [pytest.mark.large] * (name not in quick) + [pytest.mark.gpu] * (
+                device == "cuda"
+            )
+            yield pytest.param(device, name, marks=marks)
+
+
 @pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(name, marks=[pytest.mark.large] * (name not in ONE_OF_EACH_KIND))
-        for name in FAMILIES
-    ],
+    ("make_torch_llm", "family"), list(pytorch_cases()), indirect=["make_torch_llm"]
 )
 def test_pytorch_with_chunks_batches_and_tiers(make_torch_llm, make_llm, saved, tmp_path, family):
     trial = Trial(make_llm, saved(family), tmp_path, load_format="auto")

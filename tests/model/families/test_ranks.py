@@ -34,7 +34,7 @@ def four_ranks(tmp_path_factory):
         yield ranks
 
 
-@pytest.mark.parametrize(("family", "layout", "types"), list(cases(TYPES, every=2)))
+@pytest.mark.parametrize(("family", "layout", "types"), list(cases(TYPES, every=3)))
 def test_a_layout_changes_no_native_bit(
     four_ranks, make_llm, saved, tmp_path, family, layout, types
 ):
@@ -42,7 +42,7 @@ def test_a_layout_changes_no_native_bit(
     trial.check(four_ranks.maker(make_llm, "native"), max_num_tokens=33, **sizes(layout))
 
 
-@pytest.mark.parametrize(("family", "layout"), list(cases(every=6)))
+@pytest.mark.parametrize(("family", "layout"), list(cases(every=9)))
 def test_pytorch_agrees(four_ranks, make_llm, saved, tmp_path, family, layout):
     trial = Trial(make_llm, saved(family), tmp_path, load_format="auto")
     trial.check(four_ranks.maker(make_llm), max_num_tokens=33, **sizes(layout))

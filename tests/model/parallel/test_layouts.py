@@ -31,10 +31,13 @@ def sizes(layout):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        *(("dense", own) for own in ["tp2", "tp5", "pp3", "cp3"]),
-        *(("experts", own) for own in ["pp2", "cp2", "tp2 ep2", "tp2 cp2 pp2 ep4"]),
-        *(large("dense", own) for own in ["pp2", "cp2", "tp2 cp2 pp2"]),
-        *(large("experts", own) for own in ["tp2", "tp4 ep2", "cp3 ep3", "tp3 cp2 ep2"]),
+        *(("dense", own) for own in ["tp5", "pp3", "cp3"]),
+        *(("experts", own) for own in ["tp2 ep2", "tp2 cp2 pp2 ep4"]),
+        *(large("dense", own) for own in ["tp2", "pp2", "cp2", "tp2 cp2 pp2"]),
+        *(
+            large("experts", own)
+            for own in ["tp2", "pp2", "cp2", "tp4 ep2", "cp3 ep3", "tp3 cp2 ep2"]
+        ),
     ],
 )
 def test_a_layout_changes_no_bit(make_llm, tmp_path, kind, layout):
@@ -60,7 +63,9 @@ def test_a_layout_changes_no_quantised_bit(
     check_layout(make_llm, tmp_path, model, layout, random.Random(layout), **types)
 
 
-@pytest.mark.parametrize(("kind", "layout"), [("dense", "tp3 pp2"), ("experts", "tp2 cp2 ep2")])
+@pytest.mark.parametrize(
+    ("kind", "layout"), [large("dense", "tp3 pp2"), ("experts", "tp2 cp2 ep2")]
+)
 def test_a_layout_changes_no_bit_in_half_precision(make_llm, tmp_path, kind, layout):
     model = write_config(tmp_path / "model", head_dim=12, hidden_size=270, **KINDS[kind])
     check_layout(make_llm, tmp_path, model, layout, random.Random(layout), compute_precision="half")
@@ -86,7 +91,7 @@ def check_layout(make_llm, tmp_path, model, layout, rng, **types):
     assert recorder.engine.scheduler.counters.hit_tokens > 0
 
 
-@pytest.mark.parametrize("layout", ["tp2", "pp2"])
+@pytest.mark.parametrize("layout", ["tp2", large("pp2")])
 def test_a_real_model_through_every_tier(make_llm, tmp_path, layout):
     prompts = [prompt_of(100), prompt_of(120, 1), prompt_of(100)]
     _, expected = alone(make_llm, SMOLLM, prompts, GREEDY, load_format="auto")
