@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import valkey
 from valkey.backoff import NoBackoff
 from valkey.cluster import ClusterNode
-from valkey.connection import Encoder, PythonRespSerializer
+from valkey.connection import Encoder, PythonRespSerializer  # type: ignore[attr-defined]
 from valkey.retry import Retry
 
 from tierline.config.remote_url import without_secrets
