@@ -158,6 +158,9 @@ def _api_keys(given: tuple[str, ...]) -> tuple[str, ...]:
     "--no_enable_log_requests",
     is_flag=True,
 )
+@server_option(
+    "record_trace", "Append each request's time, lengths and hashes here.", metavar="FILE"
+)
 @click.option("--log_level", type=click.Choice(list(LEVELS), case_sensitive=False))
 @setting_options
 @foreign_options

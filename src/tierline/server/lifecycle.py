@@ -25,6 +25,7 @@ from tierline.runtime import Model, Runtime
 from tierline.server.app import build_app
 from tierline.server.http.connection import BoundedHttp
 from tierline.server.options import ServerOptions
+from tierline.server.recording import TraceRecorder
 from tierline.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -135,8 +136,13 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-async def _run(runtime: Runtime, options: ServerOptions, sockets: list[socket.socket]) -> None:
-    server = _Server(Service(runtime, options))
+async def _run(
+    runtime: Runtime,
+    options: ServerOptions,
+    sockets: list[socket.socket],
+    recorder: TraceRecorder | None,
+) -> None:
+    server = _Server(Service(runtime, options, recorder))
     for number in (signal.SIGTERM, signal.SIGINT):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, server.handle_exit)
@@ -165,8 +171,10 @@ def serve(config: Configuration, options: ServerOptions) -> None:
     # Its warnings are about clients' mistakes, and could quote them.
     logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
-        sockets = _bind(options, stack)
+        sockets, recorder = _bind(options, stack), None
+        if options.record_trace is not None:
+            recorder = stack.enter_context(contextlib.closing(TraceRecorder(options.record_trace)))
         runtime = stack.enter_context(Runtime(config, Model(config.settings)))
-        uvloop.run(_run(runtime, options, sockets))
+        uvloop.run(_run(runtime, options, sockets, recorder))
     if runtime.failure:
         raise EngineError(runtime.failure)

@@ -41,3 +41,4 @@ class ServerOptions:
     stall_timeout: float = 120.0
     shutdown_timeout: float = 20.0
     disable_log_requests: bool = False
+    record_trace: str | None = None

@@ -23,6 +23,7 @@ from tierline.config.resolve import Configuration
 from tierline.errors import EngineError, InputError, shown
 from tierline.runtime import ModelInfo, would_use_gpu
 from tierline.server.options import ServerOptions
+from tierline.server.recording import KEY_VARIABLE, trace_key
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +145,8 @@ def serve_replicas(config: Configuration, options: ServerOptions, arguments: Seq
     _check(options)
     count, children = options.data_parallel_size, _Children()
     shares = shares_of(machine.processors(), _gpus(config), config, count)
+    if options.record_trace is not None:
+        os.environ[KEY_VARIABLE] = trace_key()  # so that all replicas give a prefix the same ids
     ModelInfo(config.settings)  # so that a wrong name is said once
     host, (port, metrics_port, *ports) = _free_ports(options, count + 1)
     urls, named = (

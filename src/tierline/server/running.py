@@ -1,6 +1,7 @@
 """Runs a prepared request on the engine."""
 
 import asyncio
+from collections import Counter
 from functools import partial
 
 from tierline.errors import InputError
@@ -9,6 +10,7 @@ from tierline.runtime import Cursor, GenerationRequest
 from tierline.server.errors import ApiError, client_left
 from tierline.server.metrics import ChoiceTimer
 from tierline.server.preprocess import PreparedRequest, unenforceable
+from tierline.server.recording import Served
 from tierline.server.service import SHUTTING_DOWN, Service
 from tierline.text.grammar.compiler import Guide, masks_of
 
@@ -20,6 +22,7 @@ class RunningRequest:
         self._service, self._prepared, self._arrived_ns = service, prepared, arrived_ns
         self._changed = asyncio.Event()
         self._cursors: list[Cursor] = []
+        self._generated = Counter[int]()  # by prompt, in its longest choice
         self.is_abandoned = False
 
     async def start(self) -> None:
@@ -36,6 +39,9 @@ class RunningRequest:
         outputs = []
         for prompt, cursor in enumerate(self._cursors):
             if output := cursor.advance():
+                self._generated[prompt] += max(
+                    (len(c.token_ids) for c in output.outputs), default=0
+                )
                 self._check(output)
                 outputs.append((prompt, output))
         return outputs
@@ -57,6 +63,10 @@ class RunningRequest:
 
     def close(self) -> None:
         self.abandon()
+        if self._cursors and (recorder := self._service.recorder):
+            salt = self._prepared.request.cache_salt
+            for index, tokens in enumerate(self._prepared.prompts):
+                recorder.record(Served(self._arrived_ns, tokens, salt, self._generated[index]))
         self._cursors.clear()
 
     async def _first_mask(self) -> bytes:

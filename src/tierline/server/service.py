@@ -13,6 +13,7 @@ from tierline.server.metrics import Metrics
 from tierline.server.options import ServerOptions
 from tierline.server.parsing import Parser
 from tierline.server.preprocess import Preprocessor
+from tierline.server.recording import TraceRecorder
 from tierline.server.responses.store import ResponseStore
 from tierline.text.grammar.compiler import Compiler
 
@@ -23,8 +24,10 @@ _CPUS_FOR_A_LANE = 8  # so slow grammars take about an eighth of a large machine
 class Service:
     """Belongs to the event loop, but for `wake`."""
 
-    def __init__(self, runtime: Runtime, options: ServerOptions) -> None:
-        self.runtime, self.options = runtime, options
+    def __init__(
+        self, runtime: Runtime, options: ServerOptions, recorder: TraceRecorder | None = None
+    ) -> None:
+        self.runtime, self.options, self.recorder = runtime, options, recorder
         lanes = max(1, len(machine.allowed_cpus()) // _CPUS_FOR_A_LANE)
         self.compiler = Compiler(lanes)
         self.preprocessor = Preprocessor(runtime, options, self.compiler)
