@@ -127,7 +127,8 @@ def _start(benchmark: Benchmark, salt: str | None, scratch: bool) -> Run:
     parsers = b.config.given().keys() & {"tool_call_parser", "reasoning_parser"}
     not_applied |= dict.fromkeys(sorted(parsers), "a benchmark does not read the model's replies")
     not_applied |= b.flags_not_applied | workload.flags_not_applied(b.shaping)
-    if b.time_scale is not None and workload.is_timed and load.arrivals != "trace":
+    is_untimed = workload.is_timed and load.arrivals != "trace" and not workload.has_delays
+    if b.time_scale is not None and is_untimed:
         not_applied["--time_scale"] = "the requests do not arrive at the trace's times"
     is_kept = b.endpoint or b.config.value(DISK_BYTES) or b.config.value(REMOTE_URL)
     if b.cache_state in ("warm", "primed") and not is_kept:

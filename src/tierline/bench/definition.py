@@ -40,6 +40,7 @@ class Benchmark:
     eos_id: int = -1
     warmup: int = 2
     concurrency: int = -1
+    users: int | None = None
     duration: float | None = None
     arrivals: str | None = None
     request_rate: float | None = None
@@ -83,6 +84,11 @@ class Benchmark:
                 raise InputError(f"--{name} needs {lack}")
         if self.request_rate and self.arrivals:
             raise InputError("--request_rate and --arrivals both time the requests; keep one")
+        if self.users and (self.request_rate or self.arrivals == "trace" or self.concurrency > 1):
+            raise InputError(
+                "--users sets the load by itself; leave out --request_rate, --arrivals and"
+                " --concurrency"
+            )
         if self.burstiness and not self.request_rate:
             raise InputError("--burstiness needs --request_rate")
 
@@ -125,11 +131,12 @@ class Benchmark:
         if self.arrivals == "trace" and not workload.is_timed:
             raise InputError("--arrivals trace needs a dataset with timestamps")
         rate = self.request_rate if math.isfinite(self.request_rate or 0) else None
-        timed = workload.is_timed and self.command == "throughput" and not self.request_rate
+        is_paced = self.request_rate or self.users
+        timed = workload.is_timed and self.command == "throughput" and not is_paced
         arrivals = self.arrivals or ("rate" if rate else "trace" if timed else "closed")
-        concurrency = self.concurrency if self.concurrency > 0 else None
+        concurrency = self.users or (self.concurrency if self.concurrency > 0 else None)
         if self.duration and arrivals == "closed" and not concurrency:
             raise InputError("--duration needs --concurrency, or else every request starts at once")
         streaming = self.streaming or bool(self.slo)
         timing = self.duration, arrivals, rate, self.burstiness or 1.0
-        return Load(params, concurrency, streaming, *timing)
+        return Load(params, concurrency, streaming, *timing, staggered=bool(self.users))

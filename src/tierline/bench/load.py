@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from tierline.bench.reports.metrics import Measurement, wall_time
-from tierline.bench.workloads.sample import Conversation
+from tierline.bench.workloads.sample import Conversation, Sample
 from tierline.config.sampling import SamplingParams
 
 
@@ -23,6 +24,7 @@ class Load:
     arrivals: str = "closed"  # or "trace" or "rate"
     request_rate: float | None = None
     burstiness: float = 1.0
+    staggered: bool = False  # the first `concurrency` conversations start one after another
 
     def seed_for(self, request: int) -> int:
         """By request, so that the outputs do not depend on the load or the warm-up."""
@@ -62,6 +64,10 @@ def _offsets(conversations: Sequence[Conversation], load: Load) -> list[float]:
         earliest = min(times, default=0)
         return [arrival - earliest for arrival in times]
     count = len(conversations)
+    if load.staggered and (users := load.concurrency):
+        # Over one mean pause, or else all users would be in step.
+        pause = fmean([sample.delay for turns in conversations for _, sample in turns[1:]] or [0])
+        return [pause * min(index, users - 1) / users for index in range(count)]
     if load.request_rate is None:
         return [0.0] * count
     gaps = np.ones(count)
@@ -83,6 +89,7 @@ class Schedule:
             if offset < (load.duration or math.inf)
         )
         self._open = 0
+        self._earliest = min((turns[0].sample.arrival or 0 for turns in conversations), default=0)
         self._origin: int | None = None
 
     @property
@@ -100,6 +107,13 @@ class Schedule:
             due.append((conversation, origin + offset if self._is_open_loop else None))
             self._open += 1
         return due
+
+    def due(self, turn: Sample, last_end: int) -> int | None:
+        """When a later turn is to be sent. None if that is as soon as the one before has ended."""
+        due = last_end + round(turn.delay * 1e9)
+        if self._load.arrivals == "trace" and turn.arrival is not None:
+            due = max(due, (self._origin or 0) + round((turn.arrival - self._earliest) * 1e9))
+        return due if due > last_end else None
 
     def release(self) -> None:
         """A conversation has ended."""

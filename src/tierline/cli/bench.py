@@ -11,6 +11,7 @@ from tierline.bench.studies.accuracy import DEFAULT_WINDOW, SHORTEST_WINDOW, Acc
 from tierline.cli.bench_options import BenchmarkFlags, load_options, model_flags, report_options
 from tierline.cli.common_flags import CommonFlags
 from tierline.cli.compare import compare
+from tierline.cli.find_rate import find_rate
 from tierline.cli.options import FILE, F, Group, setting_options, take_configuration, with_options
 from tierline.cli.plan_cache import plan_cache
 from tierline.cli.prepare_dataset import prepare_dataset
@@ -20,7 +21,7 @@ from tierline.logs import LEVELS, show_logs
 logger = logging.getLogger(__name__)
 
 
-@click.group(cls=Group, commands=[compare, plan_cache, prepare_dataset, sweep])
+@click.group(cls=Group, commands=[compare, find_rate, plan_cache, prepare_dataset, sweep])
 @click.option("--model", "-m", help="A Hugging Face model name, or a local folder. Required.")
 @click.option("--model_path", help="A local checkpoint to load in its place.")
 @click.option("--revision", help="The model's branch, tag or commit on the hub.")

@@ -47,7 +47,7 @@ def dataset_options(command: F) -> F:
             "--trace_block_size",
             type=click.IntRange(1, 1 << 24),
             help="The tokens that a trace's hash id stands for."
-            f"  [default: {DEFAULT_TRACE_BLOCK}, or 16 in Bailian's traces]",
+            f"  [default: {DEFAULT_TRACE_BLOCK}, or 16 in Bailian's and our own traces]",
         ),
         click.option(
             "--length_scale",
@@ -71,13 +71,20 @@ def load_options(concurrency: int) -> Callable[[F], F]:
         dataset_options,
         click.option("--warmup", type=_COUNT, default=2, help="Requests before the clock starts."),
         click.option("--concurrency", default=concurrency, help="Open requests; -1 for no limit."),
+        click.option(
+            "--users",
+            type=click.IntRange(1, 1 << 30),
+            help="Each holds one session after another, and pauses between its turns.",
+        ),
         click.option("--duration", type=_SECONDS, help="Start no request after this many seconds."),
         click.option(
             "--arrivals",
             type=click.Choice(["closed", "trace"], case_sensitive=False),
             help="closed sends as places free up. throughput follows a trace's times by default.",
         ),
-        click.option("--time_scale", type=Number(0, 1e6), help="Multiplies a trace's times."),
+        click.option(
+            "--time_scale", type=Number(0, 1e6), help="Multiplies arrival times and delays."
+        ),
         click.option(
             "--request_rate", type=Number(1e-6), help="Random arrivals, this many a second."
         ),
@@ -87,7 +94,10 @@ def load_options(concurrency: int) -> Callable[[F], F]:
             help="Of those: 1, the default, is Poisson, less is burstier, and inf is even.",
         ),
         click.option(
-            "--slo", multiple=True, metavar="LIMITS", help="For goodput: ttft=500ms,tpot=50ms."
+            "--slo",
+            multiple=True,
+            metavar="LIMITS",
+            help="Objectives, as in ttft_p95=1s,tpot_p99=100ms. For goodput: ttft=500ms,tpot=50ms.",
         ),
         click.option(
             "--eos_id",

@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from tierline.bench.reports.files import as_json, check_outputs, write_each
+from tierline.bench.reports.slo import objectives_in, parse_slo
 from tierline.bench.studies import compare as comparisons
 from tierline.bench.studies.figures import FIGURES
 from tierline.cli.options import FILE, Command, Number
-from tierline.errors import TierlineError
+from tierline.errors import InputError, TierlineError
 
 
 @click.command(cls=Command)
@@ -29,6 +30,7 @@ from tierline.errors import TierlineError
     multiple=True,
     help="Only these can be regressions.",
 )
+@click.option("--slo", multiple=True, metavar="LIMITS", help="Judge both by these: ttft_p95=1s.")
 @click.option("--fail_on_regression", is_flag=True, help="Exit with 1 if B is worse.")
 @click.option(
     "--fail_on_changed_outputs", is_flag=True, help="Exit with 1 unless they are the same."
@@ -39,6 +41,7 @@ def compare(
     b: Path,
     noise: float | None,
     figures: Sequence[str],
+    slo: Sequence[str],
     fail_on_regression: bool,
     fail_on_changed_outputs: bool,
     report_json: Path | None,
@@ -48,7 +51,9 @@ def compare(
     Each is a report of Tierline or trtllm-bench, a sweep, or a folder with the reports of repeats.
     """
     check_outputs({"--report_json": report_json}, {"A": a, "B": b})
-    found = comparisons.compare(a, b, figures, noise)
+    if (limits := parse_slo(slo)) != objectives_in(limits):
+        raise InputError("compare's --slo takes only percentiles, such as ttft_p95=1s")
+    found = comparisons.compare(a, b, figures, noise, limits)
     write_each([(report_json, lambda: as_json(found))], comparisons.format_comparison(found))
     points = found["points"].values()
     regressions = dict.fromkeys(name for point in points for name in point["regressions"])

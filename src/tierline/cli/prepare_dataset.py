@@ -16,16 +16,18 @@ from tierline.bench.workloads.real_dataset import RealDataset, real_rows
 from tierline.bench.workloads.sample import Sample, Vocabulary
 from tierline.bench.workloads.synthetic import (
     DEFAULT_SEED,
+    Agents,
     Normal,
     SharedPrefixes,
     Uniform,
+    agent_samples,
     dataset_lines,
     dataset_row,
     random_samples,
     shared_prefix_samples,
 )
 from tierline.cli.common_flags import CommonFlags
-from tierline.cli.options import FILE, F, Group, with_options
+from tierline.cli.options import FILE, F, Group, Number, with_options
 from tierline.config.foreign import NO_IMAGES, NO_LORA
 from tierline.errors import InputError
 from tierline.logs import show_logs
@@ -139,6 +141,21 @@ def shared_prefix(destination: _Destination, /, num_requests: int, **given: int)
     if shape.prefixes > num_requests:
         raise InputError("--num-prefixes is above --num-requests, so some would never be used")
     destination.write(lambda words: shared_prefix_samples(words, shape, num_requests, seed))
+
+
+@prepare_dataset.command()
+@click.option("--num-sessions", "sessions", type=click.IntRange(min=1), required=True)
+@click.option("--num-turns", "turns", type=click.IntRange(min=1), default=8)
+@click.option("--system-len", "system_tokens", type=click.IntRange(0, _MAX_LENGTH), default=1024)
+@click.option("--input-mean", "input_tokens", type=click.IntRange(1, _MAX_LENGTH), default=128)
+@click.option("--output-mean", "output_tokens", type=click.IntRange(1, _MAX_LENGTH), default=64)
+@click.option(
+    "--pause-mean", "pause_ms", type=Number(0, 1e7), default=1000, help="In milliseconds."
+)
+@click.pass_obj
+def agent(destination: _Destination, /, **given: Any) -> None:
+    """Sessions with one system prompt, growing histories and pauses."""
+    destination.write(lambda words: agent_samples(words, Agents(**given), destination.seed))
 
 
 def _lengths(text: str) -> Normal:

@@ -20,7 +20,7 @@ from tierline.errors import InputError, shown, without_passwords
 
 _MOST_POINTS = 1000
 _LOAD_FLAGS = {"concurrency", "request_rate", "burstiness", "time_scale", "duration", "arrivals"}
-_LOAD_FLAGS |= {"dataset", "num_requests", "length_scale", "output_len", "endpoint"}
+_LOAD_FLAGS |= {"dataset", "num_requests", "length_scale", "output_len", "endpoint", "users"}
 
 
 class _Choice(NamedTuple):

@@ -96,9 +96,9 @@ def test_the_rows_of_other_tools(read, tiny, row, prompt, outputs):
 
 
 def test_keys_that_would_shape_the_load_elsewhere_earn_a_notice(read, caplog):
-    row = {"text_input": "a", "output_length": 1, "timestamp": 500, "session_id": "b"}
+    row = {"text_input": "a", "output_length": 1, "timestamp": 500, "think_time": 3}
     assert read(json.dumps(row))[0].arrival is None
-    assert "timestamp is not applied" in caplog.text and "session_id is not applied" in caplog.text
+    assert "timestamp is not applied" in caplog.text and "think_time is not applied" in caplog.text
 
 
 def test_rows_past_the_limit_are_not_read(read):

@@ -187,7 +187,7 @@ def test_bailian_has_seconds_and_blocks_of_sixteen(read, caplog):
     first, second = (sample.tokens for sample in workload.samples)
     assert (workload.format, workload.seconds) == ("bailian", 2)
     assert first[:32] == second[:32] and first[32] != second[32]
-    assert "parent_chat_id is not applied" in caplog.text
+    assert len(conversations_of(workload.samples)) == 1 and "not applied" not in caplog.text
     assert read([bailian_row(0, 0, 40, range(5))], trace_block_size=8).trace_block == 8
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate, chain, groupby, pairwise, repeat, takewhile
 
 from tierline.bench.planning.hit_curve import HitCurve, Span
-from tierline.bench.workloads.sample import Sample, TracePrompt
+from tierline.bench.workloads.sample import Sample, TracePrompt, conversations_of
 from tierline.runtime import CacheGroups
 
 
@@ -112,18 +112,26 @@ class _SavedStates:
 def engine_curve(samples: Sequence[Sample], groups: CacheGroups) -> HitCurve:
     """Only full blocks stay, an output's too, and a prompt's last token is always computed."""
     size, states = groups.block_tokens, _SavedStates(groups) if groups.recurrent else None
-    traced = _trace_spans([s.prompt for s in samples if isinstance(s.prompt, TracePrompt)], size)
-    curve, tokens = HitCurve(tail_first=True), array("i")
+    growing = {
+        number: turns[0].number
+        for turns in conversations_of(samples)
+        if any(turn.sample.history_tokens for turn in turns)
+        for number, _ in turns
+    }
+    prompts = (sample.prompt for number, sample in enumerate(samples) if number not in growing)
+    traced = _trace_spans([prompt for prompt in prompts if isinstance(prompt, TracePrompt)], size)
+    curve, histories = HitCurve(tail_first=True), dict[int | None, "array[int]"]()
     for number, sample in enumerate(samples):
         kept = (sample.length - 1) // size
-        if isinstance(prompt := sample.prompt, TracePrompt):
+        if isinstance(sample.prompt, TracePrompt) and number not in growing:
             spans = next(traced)
             if unshared := kept - sum(blocks for _, blocks in spans):
                 spans.append(((number,), unshared))
         else:
             # Made-up tokens stand for the answer, which a later turn then finds.
-            tokens = (tokens if sample.history_tokens else array("i")) + prompt
-            tokens += array("i", [~number]) * sample.output_tokens
+            tokens = histories[growing[number]] if sample.history_tokens else array("i")
+            tokens = tokens + sample.tokens + array("i", [~number]) * sample.output_tokens
+            histories[growing.get(number)] = tokens
             spans = _token_spans(tokens, size)[:kept]
         reusable = (sample.input_tokens - 1) // size
         if states:

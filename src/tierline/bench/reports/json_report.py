@@ -9,10 +9,11 @@ from typing import Any
 from tierline.bench.load import Load, Results
 from tierline.bench.reports import metrics
 from tierline.bench.reports.metrics import Measurement, ratio, summarise
-from tierline.bench.reports.slo import goodput
+from tierline.bench.reports.overload import is_overloaded
+from tierline.bench.reports.slo import slo_sections
 from tierline.bench.targets.interface import Target
 from tierline.bench.workloads.dataset import Workload
-from tierline.bench.workloads.sample import Sample
+from tierline.bench.workloads.sample import Sample, conversations_of
 
 SCHEMA_VERSION = 1
 _MS, _PER_SECOND = 1e-6, 1e9  # from nanoseconds, and from a rate per nanosecond
@@ -62,6 +63,7 @@ def dataset_details(workload: Workload) -> dict[str, Any]:
         "osl_stats": outputs,
         "seq_len_stats": lengths,
         "num_requests": len(samples),
+        "num_conversations": len(conversations_of(samples)),
         "dataset_path": str(path.absolute()) if path else None,
         **{f"max_{suffix}": stats["maximum"] for suffix, stats in by_suffix.items()},
         **{f"avg_{suffix}": int(stats["average"] or 0) for suffix, stats in by_suffix.items()},
@@ -118,6 +120,12 @@ def _unsupported(run: Run) -> dict[str, list[str]]:
     return {key: names for key, count in counts.items() if (names := metrics.unsupported(count))}
 
 
+def _conversation_spans(run: Run) -> list[tuple[int, int]]:
+    done = {m.index: m for m in run.results.measurements}
+    ends = ((turns[0].number, turns[-1].number) for turns in conversations_of(run.workload.samples))
+    return [(done[first].start, done[last].end) for first, last in ends if last in done]
+
+
 def _arrivals(run: Run) -> dict[str, Any]:
     load, samples = run.load, run.workload.samples
     lags = (m.lag for m in run.results.measurements if not samples[m.index].history_tokens)
@@ -129,6 +137,9 @@ def _arrivals(run: Run) -> dict[str, Any]:
         "burstiness": burstiness if load.request_rate else None,
         "trace_seconds": run.workload.seconds if load.arrivals == "trace" else None,
         "sender_lag_ms": None if load.arrivals == "closed" else summarise(lags, _MS),
+        "overloaded": None
+        if load.arrivals == "closed"
+        else is_overloaded(_conversation_spans(run)),
     }
 
 
@@ -142,7 +153,7 @@ def build_report(run: Run) -> dict[str, Any]:
     # As the server sent them, before any key is hidden.
     texts = [run.target.text_of(m) if m.text is None else m.text for m in ordered]
     text_digest = None if None in texts else metrics.text_digest(map(str, texts))
-    wall = run.results.wall_time
+    wall, arrivals = run.results.wall_time, _arrivals(run)
     cached = sections.get("endpoint", {}).get("cached_tokens", sum(m.cached_tokens for m in done))
     return {
         "schema_version": SCHEMA_VERSION,
@@ -163,9 +174,9 @@ def build_report(run: Run) -> dict[str, Any]:
         },
         "performance": _performance(run),
         **({"streaming_metrics": _streaming(done)} if run.load.streaming else {}),
-        **({"goodput": goodput(run.results, run.slo)} if run.slo else {}),
+        **slo_sections(run.results, run.slo, not (run.partial or arrivals["overloaded"])),
         "unsupported_percentiles": _unsupported(run),
-        "arrivals": _arrivals(run),
+        "arrivals": arrivals,
         "dataset": dataset_details(run.workload) | {"digest": _workload_digest(samples)},
         "output_digest": text_digest if "endpoint" in sections else metrics.output_digest(done),
         "text_digest": text_digest,

@@ -1,7 +1,9 @@
-"""Limits on a request's times, and the throughput of the requests that keep to them."""
+"""Limits on times: those on each request give goodput, and those on percentiles are objectives."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any
 
 from tierline.bench.load import Results
@@ -9,7 +11,11 @@ from tierline.bench.reports.metrics import Measurement, ratio
 from tierline.errors import InputError, shown
 
 _TIMES = {"ttft": "time_to_first_token", "tpot": "time_per_output_token", "e2e": "latency"}
-_LIMIT = re.compile(r"(ttft|tpot|e2e)(?:l|_ms)? *[=:] *([0-9]*\.?[0-9]+) *(ms|s|)", re.ASCII)
+_LIMIT = re.compile(
+    r"(?P<time>ttft|tpot|e2e)l?(?P<percentile>_p[1-9][0-9]?(\.[0-9]{0,2}[1-9])?)?(_ms)?"
+    r" *[=:] *(?P<limit>[0-9]*\.?[0-9]+) *(?P<unit>ms|s|)",
+    re.ASCII,
+)
 
 
 def parse_slo(given: Iterable[str]) -> dict[str, float]:
@@ -18,12 +24,18 @@ def parse_slo(given: Iterable[str]) -> dict[str, float]:
     for text in (part for each in given for part in re.split(r",| +(?=[te])", each.lower())):
         if not text.strip():
             continue
-        if not (match := _LIMIT.fullmatch(text.strip())) or not 0 < float(match[2]) < 1e9:
-            raise InputError(f"--slo cannot be {shown(text)}; write it as ttft=500ms,tpot=50ms")
-        if match[1] in limits:
-            raise InputError(f"--slo gives {match[1]} twice; keep one")
-        limits[match[1]] = float(match[2]) * (1000 if match[3] == "s" else 1)
+        if not (match := _LIMIT.fullmatch(text.strip())) or not 0 < float(match["limit"]) < 1e9:
+            raise InputError(
+                f"--slo cannot be {shown(text)}; write it as ttft=500ms,tpot=50ms or ttft_p95=1s"
+            )
+        if (name := match["time"] + (match["percentile"] or "")) in limits:
+            raise InputError(f"--slo gives {name} twice; keep one")
+        limits[name] = float(match["limit"]) * (1000 if match["unit"] == "s" else 1)
     return limits
+
+
+def objectives_in(limits: Mapping[str, float]) -> dict[str, float]:
+    return {name: limit for name, limit in limits.items() if name not in _TIMES}
 
 
 def _time(measurement: Measurement, name: str) -> float:
@@ -32,7 +44,7 @@ def _time(measurement: Measurement, name: str) -> float:
     return getattr(measurement, _TIMES[name]) or 0
 
 
-def goodput(results: Results, limits: Mapping[str, float]) -> dict[str, Any]:
+def _goodput(results: Results, limits: Mapping[str, float]) -> dict[str, Any]:
     """A failed request keeps to no limit, and a reply of one token to any on TPOT."""
     done = results.measurements
     missed = {
@@ -49,3 +61,31 @@ def goodput(results: Results, limits: Mapping[str, float]) -> dict[str, Any]:
         "output_goodput_tok_s": ratio(sum(m.output_tokens for m in good) * 1e9, wall),
         "missed": {name: len(misses) for name, misses in missed.items()},
     }
+
+
+def _objective(results: Results, name: str, limit: float) -> dict[str, Any]:
+    """A failed request takes for ever, which JSON shows as null."""
+    time, _, percentile = name.partition("_p")
+    done = [m for m in results.measurements if time != "tpot" or m.output_tokens > 1]
+    times = sorted(_time(m, time) / 1e6 for m in done) + [math.inf] * len(results.failures)
+    place = len(times) * Fraction(percentile) // 100
+    value = times[place] if times else 0
+    return {
+        "limit_ms": limit,
+        "value_ms": value if math.isfinite(value) else None,
+        "attainment": ratio(sum(each <= limit for each in times), len(times)),
+        "supported": place < len(times) - 1,
+        "passed": value <= limit,
+    }
+
+
+def slo_sections(results: Results, limits: Mapping[str, float], may_pass: bool) -> dict[str, Any]:
+    """`may_pass` is false for a run that was overloaded or interrupted."""
+    sections, objectives = dict[str, Any](), objectives_in(limits)
+    if plain := {name: limit for name, limit in limits.items() if name not in objectives}:
+        sections["goodput"] = _goodput(results, plain)
+    if objectives:
+        each = {name: _objective(results, name, limit) for name, limit in objectives.items()}
+        passed = may_pass and all(objective["passed"] for objective in each.values())
+        sections["objectives"] = {"passed": passed, "each": each}
+    return sections

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from tierline.bench.reports.objectives import objectives_table
 from tierline.bench.reports.text_layout import RULE, Values, format_value, labelled, section, table
 from tierline.config.sizes import format_size
 
@@ -97,6 +98,13 @@ def _goodput(goodput: Values) -> list[str]:
     rows["Request Goodput (req/sec)"] = goodput["request_goodput_req_s"]
     rows["Output Goodput (tokens/sec)"] = goodput["output_goodput_tok_s"]
     return section("GOODPUT", labelled(rows))
+
+
+def _objectives(objectives: Values) -> list[str]:
+    lines = table(objectives_table(objectives))
+    if not all(objective["supported"] for objective in objectives["each"].values()):
+        lines.append("* Too few requests to tell this percentile from the maximum")
+    return section("OBJECTIVES", lines)
 
 
 def _requests(report: Values) -> list[str]:
@@ -309,6 +317,8 @@ def notes(report: Values) -> list[str]:
     lines += [f"Failed: {f['place']}: {f['error']}" for f in failures[:_FAILURES_SHOWN]]
     if len(failures) > _FAILURES_SHOWN:
         lines.append(f"Failed: {len(failures) - _FAILURES_SHOWN} more, listed in the JSON report")
+    if report["arrivals"].get("overloaded"):
+        lines.append("OVERLOADED: the queue kept growing, so a longer run would be slower still")
     if report["partial"]:
         done, total = report["request_info"]["num_requests"], report["dataset"]["num_requests"]
         lines.append(f"PARTIAL: the run was interrupted after {done} of {total} requests")
@@ -330,6 +340,7 @@ def format_report(report: Values) -> str:
         *_performance(report),
         *(_decoding(report["decoding_stats"]) if "decoding_stats" in report else ()),
         *(_goodput(report["goodput"]) if "goodput" in report else ()),
+        *(_objectives(report["objectives"]) if "objectives" in report else ()),
         *_dataset(report["dataset"]),
         *((*_kv_cache(report), *_ranks(report["ranks"])) if is_engine else ()),
     ]

@@ -1,17 +1,18 @@
 """Says which differences between two sets of runs exceed the noise."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tierline.bench.reports.metrics import ratio
+from tierline.bench.reports.metrics import ratio, unsupported
+from tierline.bench.reports.objectives import judged
 from tierline.bench.reports.text_layout import Values, brief, section, table
-from tierline.bench.studies.figures import FIGURES, at, is_figure, summary_of
+from tierline.bench.studies.figures import FIGURES, at, is_figure, limits_of, summary_of
 from tierline.bench.studies.statistics import margin_of_difference
-from tierline.bench.studies.sweep_report import label_of
+from tierline.bench.studies.sweep_report import label_of, objective_rows
 from tierline.bench.studies.sweep_state import MAX_REPORT_CHARACTERS, SUMMARY
 from tierline.errors import InputError, shown
 from tierline.textfile import read_json_object
@@ -160,6 +161,8 @@ def _warnings(a: Values, b: Values) -> Iterator[str]:
     for name, runs in ("A", a), ("B", b):
         if unlike := runs.get("unlike"):
             yield f"the runs of {name} are taken as repeats, but differ in {shown(unlike, 200)}"
+        if runs.get("overloaded"):
+            yield f"{name} was overloaded, so its latencies depend on the length of the run"
         if runs["partial"]:
             yield f"{name} was interrupted"
         if runs["failed_requests"]:
@@ -173,8 +176,38 @@ def _changed_settings(a: Any, b: Any, prefix: str = "") -> dict[str, list[Any]]:
     return {name: pair for changes in inner for name, pair in changes.items()}
 
 
+def _judged_anew(side: Values, limits: Mapping[str, float]) -> dict[str, Any]:
+    """From the stored percentiles, which leave failed requests out and give no attainment."""
+    each = {}
+    for name, limit in limits.items():
+        values = at(side, f"percentiles_ms.{name}")
+        if not (isinstance(values, list) and values and all(map(is_figure, values))):
+            raise InputError(
+                f"--slo: a side has no {name}; streamed runs keep p50, p90, p95 and p99. To"
+                " rewrite an older sweep's summary, run its command again"
+            )
+        count = at(side, "first_report.request_info.num_requests")
+        is_weak = is_figure(count) and name.partition("_")[2] in unsupported(int(count))
+        each[name] = judged(limit, values) | {"attainment": None, "supported": not is_weak}
+    may_pass = not (side["failed_requests"] or side["partial"] or side.get("overloaded"))
+    return {"passed": may_pass and all(one["passed"] for one in each.values()), "each": each}
+
+
+def _objectives(a: Values, b: Values, given: Mapping[str, float]) -> list[Any] | None:
+    """Those that are given, or else those that both sides were run with."""
+    stored = [side.get("objectives") for side in (a, b)]
+    first, second = map(limits_of, stored)
+    if first and first == second and given in ({}, first):
+        return stored
+    return (
+        [_judged_anew(side, given) for side in (a, b)]
+        if given and a["runs"] and b["runs"]
+        else None
+    )
+
+
 def _compare_point(
-    a: Values, b: Values, names: Collection[str], floor: float | None
+    a: Values, b: Values, names: Collection[str], floor: float | None, slo: Mapping[str, float]
 ) -> dict[str, Any]:
     shared = [name for name in FIGURES if name in a["figures"] and name in b["figures"]]
     figures = {
@@ -185,7 +218,11 @@ def _compare_point(
         regressions.append("failed requests")
     if b["partial"] or (a["runs"] and not shared):
         regressions.append("missing results")
+    if (objectives := _objectives(a, b, slo)) and objectives[0]["passed"] > objectives[1]["passed"]:
+        regressions.append("objectives")
     warnings = list(_warnings(a, b))
+    if not objectives and any(side.get("objectives") for side in (a, b)):
+        warnings.append("the objectives differ; give --slo to judge both sides alike")
     if any(
         figure["verdict"] == "within noise"
         and abs(figure["change"] or 0) > max(_LARGE_CHANGE, (floor or 0) / 100)
@@ -196,6 +233,8 @@ def _compare_point(
     return {
         "runs": [a["runs"], b["runs"]],
         "figures": figures,
+        "objectives": objectives,
+        "overloaded": [bool(side.get("overloaded")) for side in (a, b)],
         "outputs": _outputs(a, b),
         "changed_settings": _changed_settings(*settings),
         "warnings": warnings,
@@ -203,13 +242,15 @@ def _compare_point(
     }
 
 
-def compare(a: Path, b: Path, names: Collection[str], floor: float | None) -> dict[str, Any]:
+def compare(
+    a: Path, b: Path, names: Collection[str], floor: float | None, slo: Mapping[str, float]
+) -> dict[str, Any]:
     """`names` are the figures that can be regressions; none stands for all."""
     before, after = read_side(a), read_side(b)
     if len(before) == len(after) == 1:
         before = dict(zip(after, before.values(), strict=True))
     points = {
-        label: _compare_point(before[label], after[label], names or FIGURES, floor)
+        label: _compare_point(before[label], after[label], names or FIGURES, floor, slo)
         for label in before
         if label in after
     }
@@ -251,9 +292,13 @@ def _point_lines(point: Values) -> list[str]:
         )
     measured = all(figure["noise_measured"] for figure in point["figures"].values())
     source = "from {} and {} runs" if measured else "assumed; `sweep --repeats` measures it"
+    pairs = zip(point["objectives"] or [None, None], point["overloaded"], strict=True)
+    sides = [{"objectives": own, "overloaded": overloaded} for own, overloaded in pairs]
+    objectives = objective_rows(sides, "AB", "")
     return [
         *table(rows),
         "",
+        *([*table(objectives), ""] if objectives else ()),
         f"Noise: {source.format(*point['runs'])}",
         f"Outputs: {point['outputs']}",
         *(f"Setting: {_in_each(n, a, b)}" for n, (a, b) in point["changed_settings"].items()),

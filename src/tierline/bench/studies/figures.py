@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from tierline.bench.reports.metrics import unsupported
+from tierline.bench.reports.metrics import PERCENTILES, unsupported
+from tierline.bench.reports.objectives import over_runs
 from tierline.bench.studies.statistics import margin_of_mean
 
 
@@ -29,6 +30,14 @@ FIGURES = {
     "itl_p99_ms": Figure("p99 ITL (ms)", f"{_STREAM}.itl_percentiles.p99", -1),
     "cache_hit_rate": Figure("Cache hit rate", "request_info.cache_hit_rate", 0),
 }
+_TIMES = {
+    "ttft": f"{_STREAM}.ttft_percentiles",
+    "tpot": f"{_STREAM}.tpot_percentiles",
+    "e2e": _LATENCY,
+}
+_PERCENTILES = {
+    f"{name}_p{q}": f"{path}.p{q}" for name, path in _TIMES.items() for q in PERCENTILES
+}
 
 
 def at(tree: Any, path: str) -> Any:
@@ -50,6 +59,38 @@ def _is_supported(report: Mapping[str, Any], path: str) -> bool:
     return not (is_figure(count) and last in unsupported(int(count)))
 
 
+def limits_of(objectives: Any) -> dict[str, float] | None:
+    """None unless it is a whole `objectives` section."""
+    if not isinstance(each := at(objectives, "each"), dict) or "passed" not in objectives:
+        return None
+    is_whole = all(
+        is_figure(at(one, "limit_ms"))
+        and one.keys() >= {"value_ms", "attainment", "supported", "passed"}
+        and all(one[key] is None or is_figure(one[key]) for key in ("value_ms", "attainment"))
+        for one in each.values()
+    )
+    return {name: one["limit_ms"] for name, one in each.items()} if is_whole else None
+
+
+def _judgement(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    overloaded = 2 * sum(at(r, "arrivals.overloaded") is True for r in reports) >= max(
+        1, len(reports)
+    )
+    runs = [report.get("objectives") for report in reports]
+    limits = list(map(limits_of, runs))
+    may_pass = not (overloaded or any(report.get("partial") for report in reports))
+    are_alike = limits and limits[0] and limits.count(limits[0]) == len(limits)
+    return {
+        "overloaded": overloaded,
+        "objectives": over_runs(list(filter(None, runs)), may_pass) if are_alike else None,
+        "percentiles_ms": {
+            name: values
+            for name, path in _PERCENTILES.items()
+            if (values := [value for r in reports if is_figure(value := at(r, path))])
+        },
+    }
+
+
 def summary_of(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Of the repeats of one benchmark."""
     figures = {}
@@ -68,6 +109,7 @@ def summary_of(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "runs": len(reports),
         "figures": figures,
+        **_judgement(reports),
         "failed_requests": sum(map(len, failures)),
         "partial": any(report.get("partial") for report in reports),
         **{

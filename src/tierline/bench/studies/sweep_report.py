@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from tierline.bench.reports.objectives import value_and_attainment, verdict
 from tierline.bench.reports.text_layout import Values, brief, one_line, section, table
 from tierline.bench.reports.text_report import omissions, reply_notes
 from tierline.bench.studies.figures import FIGURES
@@ -40,6 +41,33 @@ def sweep_rows(summary: Values, names: list[str]) -> list[list[str]]:
     return rows
 
 
+def _objective_names(summary: Values) -> list[str]:
+    return next((list(p["objectives"]["each"]) for p in summary["points"] if p["objectives"]), [])
+
+
+def objective_rows(
+    points: Sequence[Values], labels: Sequence[str], heading: str
+) -> list[list[str]]:
+    """With a header, or nothing if no point has objectives. Times are medians over the runs."""
+    names, rows = _objective_names({"points": points}), []
+    for label, point in zip(labels, points, strict=True):
+        if objectives := point["objectives"]:
+            cells = (
+                cell for name in names for cell in value_and_attainment(objectives["each"][name])
+            )
+            result = verdict(objectives["passed"]) + ", overloaded" * point["overloaded"]
+            rows.append([label, *cells, result])
+    columns = (column for name in names for column in (f"{name} (ms)", "Attainment"))
+    return [[heading, *columns, "Result"], *rows] if rows else []
+
+
+def sweep_objective_rows(summary: Values) -> list[list[str]]:
+    points = summary["points"]
+    return objective_rows(
+        points, [one_line(label_of(point["values"])) for point in points], "Point"
+    )
+
+
 def sweep_notes(summary: Values) -> list[str]:
     points, state = summary["points"], summary["cache_state"]
     digests = {digest for point in points for digest in point["output_digests"]}
@@ -53,6 +81,8 @@ def sweep_notes(summary: Values) -> list[str]:
     for index, point in enumerate(points):
         if point["error"]:
             lines.append(f"Point {index} cannot run: {point['error']}")
+        if point["overloaded"]:
+            lines.append(f"Point {index} is overloaded: its queue kept growing")
         if point["failed_requests"]:
             lines.append(f"Point {index}: {point['failed_requests']} requests failed")
         if report := point["first_report"]:
@@ -73,6 +103,8 @@ def format_sweep(summary: Values) -> str:
     names = [name for name in measured_figures(summary) if name in (*_IN_TEXT, "cache_hit_rate")]
     rows = [list(map(one_line, row)) for row in sweep_rows(summary, names)]
     lines = table(rows, left=1 + len(summary["varied"]))
+    if objectives := sweep_objective_rows(summary):
+        lines += "", *table(objectives)
     return "\n".join(section("SWEEP", [*lines, "", *sweep_notes(summary)]))
 
 
@@ -90,7 +122,10 @@ def sweep_csv(summary: Values) -> list[str]:
     names, text = measured_figures(summary), io.StringIO()
     header = ["point", "model_name", *summary["varied"], "runs", "failed_requests"]
     header += (f"{name}{suffix}" for name in names for suffix in ("", "_ci95"))
-    rows = [[*header, "unsupported", "cache_state", "output_digest", "error"]]
+    header += "unsupported", "cache_state", "output_digest", "error", "overloaded"
+    objectives, keys = _objective_names(summary), ("value_ms", "attainment", "passed")
+    header += (f"objective_{name}_{key}" for name in objectives for key in keys)
+    rows = [[*header, *["objectives_passed"] * bool(objectives)]]
     for index, point in enumerate(summary["points"]):
         figures, first = point["figures"], point["first_report"]
         model = first["engine"]["model"] if first else summary["model"]
@@ -98,6 +133,10 @@ def sweep_csv(summary: Values) -> list[str]:
         row += (figures.get(name, {}).get(key) for name in names for key in ("mean", "ci95"))
         row.append(" ".join(name for name, figure in figures.items() if not figure["supported"]))
         row.append(first and first["benchmark"]["cache_state"])
-        rows.append([*row, " ".join(point["output_digests"]), point["error"]])
+        row += " ".join(point["output_digests"]), point["error"], point["overloaded"]
+        if judged := point["objectives"]:
+            row += (judged["each"][name][key] for name in objectives for key in keys)
+            row.append(judged["passed"])
+        rows.append(row + [None] * (len(rows[0]) - len(row)))
     csv.writer(text).writerows(map(_cell, row) for row in rows)
     return [text.getvalue()]

@@ -16,6 +16,7 @@ from tierline.bench.workloads.sample import (
     conversations_of,
     scaled,
 )
+from tierline.bench.workloads.sessions import Sessions, delay_of
 from tierline.bench.workloads.table_rows import Header, TableRow, read_rows
 from tierline.bench.workloads.text_rows import (
     Row,
@@ -31,6 +32,7 @@ from tierline.bench.workloads.traces.rows import (
     DEFAULT_TRACE_BLOCK,
     TraceFormat,
     bare_name,
+    cell,
     time_column,
     trace_format,
     trace_row,
@@ -46,15 +48,21 @@ logger = logging.getLogger(__name__)
 DEFAULT_OUTPUT = 128
 _REFUSED_KEYS = {"lora_request": NO_LORA, "media_paths": NO_IMAGES}
 _OWN_FORMAT = "trtllm-bench"
+# In these, a session's later row has only what is new. A log has each prompt whole.
+_ADDING_FORMATS = _OWN_FORMAT, "prompts", "turns", "mooncake"
 _OWN_PROMPT_KEYS = "input_ids", "logits", "prompt"
 _HEADER = Header(
     lambda names: bool(trace_format(tuple(names))) or "prompt" in map(bare_name, names),
     "the columns of Mooncake (input_length), Azure (ContextTokens) or BurstGPT (Request tokens),"
     " or with a column prompt",
 )
-_ALONE = "each row is sent on its own, without waiting for an earlier one"
 # Keys that shape the load in other tools.
-_NOT_APPLIED = {"parent_chat_id": _ALONE, "session_id": _ALONE, "delay": _ALONE}
+_NOT_APPLIED = {
+    **dict.fromkeys(("conversation_id", "thread_id"), "name it session_id"),
+    **dict.fromkeys(("think_time", "delay_ms", "wait_time"), "name it delay, in milliseconds"),
+    **dict.fromkeys(("priority", "cache_salt"), "every request of a run has the same"),
+    **dict.fromkeys(("temperature", "top_p", "stop"), "give it in --sampler_options"),
+}
 
 
 @dataclass(frozen=True)
@@ -92,11 +100,15 @@ class Workload:
         times = [sample.arrival or 0 for sample in self.samples]
         return max(times) - min(times)
 
+    @property
+    def has_delays(self) -> bool:
+        return any(sample.delay for sample in self.samples)
+
     def flags_not_applied(self, shaping: Shaping) -> dict[str, str]:
         reasons = {
             "trace_block_size": "the workload has no hash_ids",
             "length_scale": "the workload is not a trace",
-            "time_scale": "the workload has no timestamps",
+            "time_scale": "the workload has no timestamps or delays",
             "output_len": "every row gives its own output length",
         }
         given = (name for name in reasons if getattr(shaping, name) is not None)
@@ -109,7 +121,7 @@ class _Reader:
         self.times: list[Time | None] = []  # of each sample
         self.rows = self.short_of_ids = 0
         self.not_applied: dict[str, str] = {}  # keys, with the reasons
-        self._prompts, self._shaping = prompts, shaping
+        self._prompts, self._shaping, self._sessions = prompts, shaping, Sessions()
         self._vocabulary = Vocabulary.within(prompts.model_info)
 
     def add(self, row: Row, place: str) -> None:
@@ -130,13 +142,26 @@ class _Reader:
         else:
             kind, sample = self._from_prompt(row, place)
             samples = [sample]
-        if samples and self.times and (time is None) != (self.times[0] is None):
+        is_later = self._sessions.has_begun(session := self._sessions.of(row))
+        delay = delay_of(row) if is_later else 0
+        if not is_later and cell(row, "delay") not in (None, "", 0, "0"):
+            self.not_applied["delay"] = "a request that follows no earlier turn does not wait"
+        if samples and session:
+            is_added = kind in _ADDING_FORMATS and not cell(row, "hash_ids")
+            samples = self._sessions.joined(session, samples, delay, is_whole=not is_added)
+        needs_no_time = is_later and time is None
+        if (
+            samples
+            and self.times
+            and not needs_no_time
+            and (time is None) != (self.times[0] is None)
+        ):
             raise InputError(
                 f"only one of this row and {workload.samples[0].place} has a timestamp"
             )
         if not samples:
             workload.skipped.append(Skipped(place, "it has no prompt or no output"))
-        self.not_applied |= {key: why for key, why in _NOT_APPLIED.items() if key in row}
+        self.not_applied |= {key: why for key, why in _NOT_APPLIED.items() if row.get(key)}
         if samples and time is None and (column := time_column(tuple(row))) and row[column[0]]:
             self.not_applied[column[0]] = "only traces of lengths have arrival times"
         workload.format = kind if workload.format in ("", kind) else "mixed"
@@ -213,11 +238,15 @@ def read_dataset(
             " other; check --trace_block_size",
             reader.short_of_ids,
         )
-    if times := [time for time in reader.times if time]:
-        scale = 1 if shaping.time_scale is None else shaping.time_scale
-        timed = zip(workload.samples, seconds := seconds_of(times), strict=True)
+    scale = 1 if shaping.time_scale is None else shaping.time_scale
+    if workload.has_delays:
+        workload.samples = [replace(s, delay=s.delay * scale) for s in workload.samples]
+        workload.used.add("time_scale")
+    if times := {index: time for index, time in enumerate(reader.times) if time}:
+        seconds = seconds_of(list(times.values()))
         logger.info("As recorded, the trace spans %g seconds", max(seconds))
-        workload.samples = [replace(sample, arrival=at * scale) for sample, at in timed]
+        for index, at in zip(times, seconds, strict=True):
+            workload.samples[index] = replace(workload.samples[index], arrival=at * scale)
         workload.used.add("time_scale")
     elif "length_scale" in workload.used:
         logger.info("The trace has no column named timestamp, so it has no arrival times")
@@ -229,20 +258,20 @@ def fitted(workload: Workload, longest: int | None, limit: str) -> Workload:
 
     A dataset in trtllm-bench's format was made for its model, so there such a row is an error.
     """
-    samples, skipped = list[Sample](), list(workload.skipped)
+    kept, skipped = list[int](), list(workload.skipped)
     for conversation in conversations_of(workload.samples):
-        last = conversation[-1].sample
-        if longest is None or last.length <= longest:
-            samples += (turn.sample for turn in conversation)
-        elif workload.format == _OWN_FORMAT:
+        over = {s.place: s for _, s in conversation if longest and s.length > longest}
+        kept += (number for number, sample in conversation if sample.place not in over)
+        if longest and over and workload.format == _OWN_FORMAT:
+            last = next(iter(over.values()))
             inputs = f"{'at least ' * may_be_cut(last.input_tokens, longest)}{last.input_tokens}"
             raise InputError(
                 f"{last.place}: {inputs} input and {last.output_tokens} output tokens"
                 f" are over {limit} of {longest}; shorten or remove the row"
                 + (", or raise that" if limit == "max_seq_len" else "")
             )
-        else:
-            skipped.append(Skipped(last.place, f"it is over {limit} of {longest} tokens"))
+        skipped += (Skipped(place, f"it is over {limit} of {longest} tokens") for place in over)
+    samples = [workload.samples[number] for number in sorted(kept)]
     for cause, count in Counter(row.cause for row in skipped).items():
         logger.warning("Skipping %d of the rows, in each case because %s", count, cause)
     if longest and len(samples) < len(workload.samples) and "length_scale" in workload.used:

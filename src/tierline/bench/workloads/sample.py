@@ -98,12 +98,14 @@ class TracePrompt:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    prompt: "array[int] | TracePrompt"  # of a later turn, only what follows the last answer
+    prompt: "array[int] | TracePrompt"  # with a history, only what follows the last answer
     output_tokens: int
     place: str  # where it came from, for messages
     arrival: float | None = None  # in seconds
     history_tokens: int = 0  # the earlier turns, with their answers at full length
     text: str | None = None  # as the user wrote it
+    session: str | None = None  # rows that share one are the turns of a conversation
+    delay: float = 0  # seconds of thought or of a tool's work, after the turn before
 
     @property
     def tokens(self) -> "array[int]":
@@ -127,9 +129,15 @@ Conversation: TypeAlias = Sequence[Turn]  # most have a single turn
 
 
 def conversations_of(samples: Sequence[Sample]) -> list[list[Turn]]:
+    """In the order of their first turns."""
     conversations: list[list[Turn]] = []
+    sessions: dict[str, list[Turn]] = {}
     for number, sample in enumerate(samples):
-        if not sample.history_tokens:
-            conversations.append([])
-        conversations[-1].append(Turn(number, sample))
+        if sample.session is not None:
+            turns = sessions.setdefault(sample.session, [])
+        else:
+            turns = conversations[-1] if sample.history_tokens else []
+        if not turns:
+            conversations.append(turns)
+        turns.append(Turn(number, sample))
     return conversations

@@ -42,6 +42,42 @@ class SharedPrefixes:
     output_tokens: int
 
 
+@dataclass(frozen=True)
+class Agents:
+    """Each session sends the system prompt and a task, and then the results of its tools."""
+
+    sessions: int
+    turns: int
+    system_tokens: int
+    input_tokens: int  # this and the rest are means
+    output_tokens: int
+    pause_ms: float
+
+
+def agent_samples(vocabulary: Vocabulary, shape: Agents, seed: int) -> Iterator[Sample]:
+    """Lengths are within half of their means, and pauses are exponential."""
+    generator, tokens = np.random.default_rng([seed, 3]), random.Random(seed)
+    system = vocabulary.prompt(tokens, shape.system_tokens)
+    inputs, outputs = (
+        Uniform(mean - mean // 2, mean + mean // 2)
+        for mean in (shape.input_tokens, shape.output_tokens)
+    )
+    for session in range(shape.sessions):
+        history = 0
+        for turn in range(shape.turns):
+            prompt = ([] if turn else system) + vocabulary.prompt(tokens, inputs.draw(generator))
+            sample = Sample(
+                array("i", prompt),
+                outputs.draw(generator),
+                f"session {session}",
+                history_tokens=history,
+                session=str(session),
+                delay=generator.exponential(shape.pause_ms) / 1000 if turn else 0,
+            )
+            history = sample.length
+            yield sample
+
+
 def random_samples(
     vocabulary: Vocabulary,
     count: int,
@@ -84,7 +120,10 @@ def built_in_samples(
 
 
 def dataset_row(sample: Sample) -> dict[str, Any]:
-    return {"input_ids": sample.tokens.tolist(), "output_tokens": sample.output_tokens}
+    row = {"input_ids": sample.tokens.tolist(), "output_tokens": sample.output_tokens}
+    if sample.session is None:
+        return row
+    return {"session_id": sample.session, "delay": round(sample.delay * 1000), **row}
 
 
 def dataset_lines(rows: Iterable[dict[str, Any]]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tierline.bench.workloads.prompts import Prompts
 from tierline.bench.workloads.sample import Sample
+from tierline.bench.workloads.sessions import delay_of
 from tierline.bench.workloads.table_rows import TableRow
 from tierline.bench.workloads.traces.numbers import token_count, whole
 from tierline.bench.workloads.traces.rows import bare_name
@@ -113,22 +114,30 @@ def sharegpt_sample(row: Row, place: str, prompts: Prompts) -> Sample | None:
     return None
 
 
+def _text_of(turn: Any) -> Any:
+    return turn.get("text") if isinstance(turn, dict) else turn
+
+
 def turn_samples(row: Row, place: str, prompts: Prompts, outputs: int) -> list[Sample]:
     """A later turn is the earlier prompt, the answer's own tokens, and the template's next part."""
     turns = row["turns"]
-    if not (isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)):
-        raise InputError(f"turns is {shown(turns)}; give a list of texts")
+    if not (isinstance(turns, list) and all(isinstance(_text_of(turn), str) for turn in turns)):
+        raise InputError(
+            f"turns is {shown(turns)}; give a list of texts, or of objects with a text"
+        )
     template = prompts.model_info.require_tokenizer("a row with turns").chat_template
     samples: list[Sample] = []
-    for index, turn in enumerate(turns):
-        earlier = [("user", turns[index - 1]), ("assistant", _ANSWER)] if index else []
+    for index, given in enumerate(turns):
+        turn, details = _text_of(given), given if isinstance(given, dict) else {}
+        earlier = [("user", _text_of(turns[index - 1])), ("assistant", _ANSWER)] if index else []
         messages = [{"role": role, "content": text} for role, text in (*earlier, ("user", turn))]
         text = template.render(messages, None, {"add_generation_prompt": True})
         if index and _ANSWER not in text:
             raise InputError("the model's chat template drops earlier answers")
         tokens = prompts.of_text(text.partition(_ANSWER)[2] if index else text, False)
-        history = samples[-1].length if index else 0
-        samples.append(Sample(tokens, outputs, place, history_tokens=history, text=turn))
+        history, delay = (samples[-1].length, delay_of(details)) if index else (0, 0)
+        length = stated_output(details) or outputs
+        samples.append(Sample(tokens, length, place, None, history, turn, delay=delay))
         if prompts.longest and samples[-1].length > prompts.longest:
             break  # the whole row will be skipped
     return samples

@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from tierline.bench.reports.metrics import Measurement
+from tierline.bench.reports.objectives import objectives_table, verdict
 from tierline.bench.reports.pages.page import COLOURS, UNSUPPORTED, Chart, Page, Trace, axis, line
 from tierline.bench.reports.text_layout import Values, brief
 from tierline.bench.reports.text_report import fleet_table, notes
@@ -164,6 +165,11 @@ def run_page(report: Values, done: Sequence[Measurement], history: TierHistory |
     }
     alerts = [f"{count} {what}." for what, count in missing.items() if count]
     tables = {"Percentiles (ms)": _percentile_rows(report)}
+    if objectives := report.get("objectives"):
+        headlines["Objectives"] = verdict(objectives["passed"])
+        tables["Objectives"] = objectives_table(objectives)
+    if at(report, "arrivals.overloaded"):
+        alerts.append("The run was overloaded.")
     if at(report, "fleet.replicas"):
         tables["Fleet"] = fleet_table(report["fleet"])
     return Page(

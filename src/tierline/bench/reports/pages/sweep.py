@@ -15,7 +15,13 @@ from tierline.bench.reports.pages.page import (
 )
 from tierline.bench.reports.text_layout import Values, brief
 from tierline.bench.studies.figures import FIGURES
-from tierline.bench.studies.sweep_report import label_of, measured_figures, sweep_notes, sweep_rows
+from tierline.bench.studies.sweep_report import (
+    label_of,
+    measured_figures,
+    sweep_notes,
+    sweep_objective_rows,
+    sweep_rows,
+)
 
 _THROUGHPUT, _LATENCY = "output_tok_s", "latency_avg_ms"
 _CHARTED = _THROUGHPUT, "goodput_req_s", "ttft_avg_ms", "tpot_avg_ms", "cache_hit_rate"
@@ -88,12 +94,13 @@ def sweep_page(summary: Values) -> list[str]:
         charts += (_by_value(points, varied, n) for n in _CHARTED if varied and n in names)
     weak = any(not figure["supported"] for point in points for figure in point["figures"].values())
     troubled = summary["partial"] or any(point["failed_requests"] for point in summary["points"])
+    tables = {"Points": sweep_rows(summary, names), "Objectives": sweep_objective_rows(summary)}
     return Page(
         title="Sweep",
         subject=", ".join([summary["model"], *varied]),
         headlines=headlines,
         charts=charts,
-        tables={"Points": sweep_rows(summary, names)},
+        tables={title: rows for title, rows in tables.items() if rows},
         notes=[*[UNSUPPORTED] * weak, *sweep_notes(summary)],
         alert="Some runs are missing, or had failures; see the notes." if troubled else "",
     ).render()

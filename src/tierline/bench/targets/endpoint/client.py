@@ -123,7 +123,7 @@ class EndpointLoad:
         released = asyncio.Event()
 
         async def converse(turns: Conversation, planned: int | None) -> None:
-            await self._converse(session, turns, planned)
+            await self._converse(session, schedule, turns, planned)
             schedule.release()
             released.set()
 
@@ -144,18 +144,23 @@ class EndpointLoad:
                 show(len(self._results))
 
     async def _converse(
-        self, session: aiohttp.ClientSession, turns: Conversation, planned: int | None
+        self,
+        session: aiohttp.ClientSession,
+        schedule: Schedule,
+        turns: Conversation,
+        planned: int | None,
     ) -> None:
         chat, said = self._address.chat, list[Any]()  # messages, or tokens
         for place, turn in enumerate(turns):
             number, sample = turn
+            said = said if sample.history_tokens else []
             said += [{"role": "user", "content": self._texts[number]}] if chat else sample.tokens
             body = {**self._fields, "messages" if chat else "prompt": said}
             body["max_tokens"] = sample.output_tokens
             if self._load.params.temperature:
                 body["seed"] = self._load.seed_for(number) % ((1 << 31) - 1)  # what all take
             data, sent = msgspec.json.encode(body), time.perf_counter_ns()
-            start = (not place and planned) or sent
+            start = min(planned or sent, sent)
             try:
                 reply = await self._ask(session, data, sample.output_tokens * self._load.params.n)
                 prompt_tokens = sample.input_tokens if chat else len(said)
@@ -163,10 +168,14 @@ class EndpointLoad:
             except (ReplyError, aiohttp.ClientError, OSError) as error:
                 self._results.fail(turns[place:], self._failure(error), start)
                 return
-            if place + 1 < len(turns):
+            if place + 1 == len(turns):
+                return
+            if (following := turns[place + 1].sample).history_tokens:
                 tokenizer = self._model_info.require_tokenizer("a row with turns")
                 message = {"role": "assistant", "content": answer}
                 said += [message] if chat else tokenizer.encode(answer, add_special_tokens=False)
+            if planned := schedule.due(following, reply.end):
+                await asyncio.sleep((planned - time.perf_counter_ns()) / 1e9)
 
     async def _ask(self, session: aiohttp.ClientSession, data: bytes, tokens: int) -> Reply:
         reply, room = Reply(), _SPARE_BYTES + _BYTES_PER_TOKEN * tokens

@@ -1,6 +1,7 @@
 """Sends a workload to the engine, and times each request."""
 
 import contextlib
+import heapq
 import threading
 import time
 from array import array
@@ -49,6 +50,8 @@ class EngineLoad:
         self._runtime, self._load, self._results = runtime, load, results
         self._use_cache, self._salt = use_cache, salt
         self._open: dict[int, _Open] = {}
+        # A heap of the later turns that wait: the time, the number, the turns and their history.
+        self._paused: list[tuple[int, int, Conversation, array[int]]] = []
         self._lock = threading.RLock()  # of the schedule; a refused request ends within `_send`
         self._changed = threading.Event()
 
@@ -64,14 +67,20 @@ class EngineLoad:
             with self._lock:
                 if schedule.finished:
                     return
-                seconds = schedule.seconds_to_next(time.perf_counter_ns())
+                seconds = schedule.seconds_to_next(now := time.perf_counter_ns())
+                if self._paused:
+                    seconds = min(seconds, max(0, self._paused[0][0] - now) / 1e9)
             self._changed.wait(min(seconds, _PROGRESS_SECONDS))
             show_progress(len(self._results))
 
     def _send_due(self) -> None:
         with self._lock:
-            due = self._schedule.take(time.perf_counter_ns())
-            self._send([self._prepare(turns, array("i"), planned) for turns, planned in due])
+            due = self._schedule.take(now := time.perf_counter_ns())
+            requests = [self._prepare(turns, array("i"), planned) for turns, planned in due]
+            while self._paused and self._paused[0][0] <= now:
+                planned, _, turns, history = heapq.heappop(self._paused)
+                requests.append(self._prepare(turns, history, planned))
+            self._send(requests)
 
     def _send(self, requests: Sequence[_Open]) -> None:
         now = time.perf_counter_ns()
@@ -84,7 +93,7 @@ class EngineLoad:
     def _prepare(self, turns: Conversation, history: "array[int]", planned: int | None) -> _Open:
         (number, sample), load = turns[0], self._load
         overrides = {"max_tokens": sample.output_tokens, "seed": load.seed_for(number)}
-        tokens = history + sample.tokens
+        tokens = history + sample.tokens if sample.history_tokens else sample.tokens
         request = GenerationRequest(
             tokens,
             load.params.model_copy(update=overrides),
@@ -109,13 +118,21 @@ class EngineLoad:
             self._results.measurements.append(self._measurement(request, result))
             if later := request.turns[1:]:
                 history = request.tokens + array("i", result.outputs[0].token_ids)
-                self._send([self._prepare(later, history, None)])
+                self._follow(later, history, request.chunks[-1])
                 return
         with self._lock:
             self._schedule.release()
         self._send_due()
         if self._schedule.finished or self._load.arrivals != "closed":
             self._changed.set()
+
+    def _follow(self, later: Conversation, history: "array[int]", last_end: int) -> None:
+        if (due := self._schedule.due(later[0].sample, last_end)) is None:
+            self._send([self._prepare(later, history, None)])
+            return
+        with self._lock:
+            heapq.heappush(self._paused, (due, later[0].number, later, history))
+        self._changed.set()
 
     def _measurement(self, request: _Open, result: RequestOutput) -> Measurement:
         start, streaming = request.start, self._load.streaming

@@ -24,6 +24,7 @@ class TraceFormat(NamedTuple):
 
 
 _FORMATS = (
+    TraceFormat("tierline", "input_length", "output_length", 1e-3, 16, ("trace_version",)),
     TraceFormat("bailian", "input_length", "output_length", 1, 16, ("parent_chat_id",)),
     TraceFormat("mooncake", "input_length", "output_length", 1e-3),
     TraceFormat("azure", "ContextTokens", "GeneratedTokens", None),
@@ -114,7 +115,7 @@ def _columns_called(name: str, names: tuple[str, ...]) -> list[str]:
     return [column for column in names if bare_name(column) == bare_name(name)]
 
 
-def _cell(cells: Mapping[str, Any], name: str) -> Any:
+def cell(cells: Mapping[str, Any], name: str) -> Any:
     """None if the row lacks it."""
     first, *others = _columns_called(name, tuple(cells)) or [name]
     for other in others:
@@ -129,10 +130,12 @@ def trace_row(row: Mapping[str, Any], kind: TraceFormat, block: int, place: str)
     comma = isinstance(row, TableRow) and row.decimal_comma
 
     def length(name: str) -> int:
-        if (value := _cell(cells, name)) is None:
+        if (value := cell(cells, name)) is None:
             raise InputError(f"{name} is missing; the row has {shown(cells, 200)}")
         return token_count(value, name, comma)
 
+    if (version := whole(cells.get("trace_version", 1))) != 1:
+        raise InputError(f"trace_version is {shown(version)}, which needs a later Tierline")
     inputs = length(kind.inputs)
     outputs = length(kind.outputs) if _columns_called(kind.outputs, tuple(row)) else None
     time = None
@@ -140,5 +143,5 @@ def trace_row(row: Mapping[str, Any], kind: TraceFormat, block: int, place: str)
         name, unit = column
         time = Time(cells[name], comma, unit or kind.time_unit, place, unit is not None)
     # A row without a prompt or an output is skipped, whatever its ids.
-    ids = _cell(cells, "hash_ids") if inputs and outputs != 0 else None
+    ids = cell(cells, "hash_ids") if inputs and outputs != 0 else None
     return TraceRow(inputs, outputs, [] if ids is None else _ids(ids, inputs, block), time)
