@@ -84,7 +84,8 @@ class Benchmark:
                 raise InputError(f"--{name} needs {lack}")
         if self.request_rate and self.arrivals:
             raise InputError("--request_rate and --arrivals both time the requests; keep one")
-        if self.users and (self.request_rate or self.arrivals == "trace" or self.concurrency > 1):
+        has_concurrency = self.concurrency > (1 if self.command == "latency" else 0)
+        if self.users and (self.request_rate or self.arrivals == "trace" or has_concurrency):
             raise InputError(
                 "--users sets the load by itself; leave out --request_rate, --arrivals and"
                 " --concurrency"

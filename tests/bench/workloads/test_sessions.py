@@ -130,8 +130,9 @@ def test_the_agent_workload_hits_what_the_plan_says(tierline, bench, tiny, tmp_p
     assert plan["best_hit_rate"] == report["request_info"]["cache_hit_rate"] > 0.6
 
 
-def test_users_exclude_other_loads(bench):
-    assert "--users sets the load" in bench("--users=2", "--request_rate=1").err
+@pytest.mark.parametrize("flag", ["--request_rate=1", "--concurrency=1", "--arrivals=trace"])
+def test_users_exclude_other_loads(bench, flag):
+    assert "--users sets the load" in bench("--users=2", flag).err
 
 
 @pytest.mark.parametrize("delay", ["1300.5", "1300,5"])

@@ -45,6 +45,8 @@ def test_a_real_model_holds_a_tool_conversation(start, model):
     function = {"name": "get_weather", "description": "Gives a city's weather", "parameters": city}
     fields = {"tools": [{"type": "function", "function": function}], "temperature": 0}
     fields |= {"tool_choice": "auto", "max_tokens": 2000}
+    # When it thinks first, SmolLM3 often repeats its call instead of answering.
+    fields["chat_template_kwargs"] = {"enable_thinking": False}
     asked = {"role": "user", "content": "What is the weather in Oslo right now?"}
     said = server.chat(messages=[asked], **fields).choices[0].message
     [call] = said.tool_calls
