@@ -54,6 +54,17 @@ def next_token(history):
     return (sum(history) + len(history)) % 3
 
 
+class FickleRemote:
+    def __init__(self, seed):
+        self.generator = random.Random(seed)
+
+    def is_worth_asking(self, tokens):
+        return self.generator.random() < 0.9
+
+    def is_quicker(self, blocks, tokens):
+        return self.generator.random() < 0.7
+
+
 class Scheduling(RuleBasedStateMachine):
     def __init__(self, windows, states, seen):
         super().__init__()
@@ -65,9 +76,10 @@ class Scheduling(RuleBasedStateMachine):
         spare=st.integers(0, 4),
         host=st.sampled_from([0, 1, 4, 30]),
         disk=st.booleans(),
+        remote=st.booleans(),
         seed=st.integers(0, 1000),
     )
-    def start(self, policy, size, spare, host, disk, seed):
+    def start(self, policy, size, spare, host, disk, remote, seed):
         self.policy, self.size = policy, size
         self.primary, self.host, self.disk = {}, {}, {}
         groups = random_groups(random.Random(seed), size) if self.windows else [FullAttention()]
@@ -77,7 +89,13 @@ class Scheduling(RuleBasedStateMachine):
         recurrent = Recurrent(*shape) if self.states else None
         blocks = sum(group.holds_at_most(20 // size) for group in groups) + spare
         blocks += recurrent.holds_at_most() * (1 + seed % 2) if recurrent else 0
-        tiers = Tiers(size, blocks, host, self.disk.__contains__ if disk else None, 30)
+
+        def on_disk(key):
+            """`self.disk` stands for both stores. Beside a remote tier, the disk has only half."""
+            return key in self.disk and not (remote and key[0] % 2)
+
+        shared = FickleRemote(seed) if remote else None
+        tiers = Tiers(size, blocks, host, on_disk if disk else None, 30, shared)
         self.groups, self.recurrent = groups, recurrent
         self.cache = Cache(tiers)
         self.scheduler = Scheduler(policy, self.cache, groups, recurrent)
@@ -159,6 +177,15 @@ class Scheduling(RuleBasedStateMachine):
     def lose_a_file(self, choice):
         del self.disk[list(self.disk)[choice % len(self.disk)]]
 
+    @precondition(lambda self: self.cache.look_ups)
+    @rule(is_late=st.sampled_from([False, False, False, True]))
+    def finish_look_ups(self, is_late):
+        """An answer that comes too late is that nothing is there."""
+        while self.cache.look_ups:
+            request_id, keys = self.cache.look_ups.pop()
+            found = frozenset(key for key in keys if key in self.disk and not is_late)
+            self.scheduler.finish_look_up(request_id, found)
+
     @precondition(lambda self: self.loads)
     @rule(choice=st.integers(0, 10), damaged=st.integers(0, 5))
     def finish_load(self, choice, damaged):
@@ -227,6 +254,7 @@ class Scheduling(RuleBasedStateMachine):
     @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
+            self.finish_look_ups(is_late=False)
             self.schedule()
             self.run_and_commit()
 
@@ -291,7 +319,8 @@ class Scheduling(RuleBasedStateMachine):
         while self.scheduler.running or self.scheduler.waiting or self.loads:
             self.schedule()
             idle = not self.plans[0].spans and (self.scheduler.running or self.scheduler.waiting)
-            assert self.loads or not idle, "the scheduler has stalled"
+            assert self.loads or self.cache.look_ups or not idle, "the scheduler has stalled"
+            self.finish_look_ups(is_late=False)
             self.run_and_commit()
             if self.loads:
                 self.finish_load(0, len(self.requests) % 4)

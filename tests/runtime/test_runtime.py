@@ -88,7 +88,7 @@ def test_statistics_are_a_snapshot_and_outlive_the_engine(runtime):
     runtime.close()
     after = runtime.stats()
     assert (before.counters.prompt_tokens, after.counters.prompt_tokens) == (0, 140)
-    assert [tier.hit_tokens for tier in after.tiers.values()] == [64, 0, 0]
+    assert [tier.hit_tokens for tier in after.tiers.values()] == [64, 0, 0, 0]
     assert (after.running, after.waiting, after.held_blocks) == (0, 0, 0)
     assert after.primary.used_blocks == 2
     runtime.reset_counters()
