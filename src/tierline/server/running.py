@@ -39,9 +39,9 @@ class RunningRequest:
         outputs = []
         for prompt, cursor in enumerate(self._cursors):
             if output := cursor.advance():
-                self._generated[prompt] += max(
-                    (len(c.token_ids) for c in output.outputs), default=0
-                )
+                if self._service.recorder:
+                    lengths = (len(choice.token_ids) for choice in output.outputs)
+                    self._generated[prompt] += max(lengths, default=0)
                 self._check(output)
                 outputs.append((prompt, output))
         return outputs
