@@ -58,11 +58,9 @@ class Results:
             self.failures[turn.number] = Failure("earlier_turn", "an earlier turn failed")
 
 
-def _offsets(conversations: Sequence[Conversation], load: Load) -> list[float]:
+def _offsets(conversations: Sequence[Conversation], load: Load, earliest: float) -> list[float]:
     if load.arrivals == "trace":
-        times = [conversation[0].sample.arrival or 0 for conversation in conversations]
-        earliest = min(times, default=0)
-        return [arrival - earliest for arrival in times]
+        return [(turns[0].sample.arrival or 0) - earliest for turns in conversations]
     count = len(conversations)
     if load.staggered and (users := load.concurrency):
         # Over one mean pause, or else all users would be in step.
@@ -82,14 +80,14 @@ class Schedule:
 
     def __init__(self, conversations: Sequence[Conversation], load: Load) -> None:
         self._load, self._is_open_loop = load, load.arrivals != "closed"
-        planned = zip(_offsets(conversations, load), conversations, strict=True)
+        self._earliest = min((turns[0].sample.arrival or 0 for turns in conversations), default=0)
+        planned = zip(_offsets(conversations, load, self._earliest), conversations, strict=True)
         self._queue = deque(
             (round(offset * 1e9), conversation)
             for offset, conversation in sorted(planned, key=lambda item: item[0])
             if offset < (load.duration or math.inf)
         )
         self._open = 0
-        self._earliest = min((turns[0].sample.arrival or 0 for turns in conversations), default=0)
         self._origin: int | None = None
 
     @property

@@ -8,7 +8,13 @@ from typing import Any
 
 import click
 
-from tierline.cli.options import Command, from_flags, setting_options, take_configuration
+from tierline.cli.options import (
+    Command,
+    filter_options,
+    from_flags,
+    setting_options,
+    take_configuration,
+)
 from tierline.cli.serve_flags import foreign_options, take_foreign_flags
 from tierline.cli.server_options import read_template_options, template_options
 from tierline.config.sampling import SamplingParams
@@ -100,9 +106,7 @@ class _Talk:
 @click.option("--max_tokens", type=int, help="The most tokens in a reply.")
 @click.option("--thinking_token_budget", type=int, help="The most tokens of its reasoning.")
 @click.option("--temperature", type=float, help="0 always takes the likeliest token.")
-@click.option("--top_k", type=int, help="Keep this many tokens.")
-@click.option("--top_p", type=float, help="Keep the likeliest tokens up to this probability.")
-@click.option("--min_p", type=float, help="Drop tokens under this share of the likeliest.")
+@filter_options
 @template_options
 @setting_options
 @foreign_options

@@ -5,7 +5,13 @@ from typing import Any
 
 import click
 
-from tierline.cli.options import Command, from_flags, setting_options, take_configuration
+from tierline.cli.options import (
+    Command,
+    filter_options,
+    from_flags,
+    setting_options,
+    take_configuration,
+)
 from tierline.cli.piped import whole_prompt
 from tierline.config.sampling import SamplingParams
 from tierline.errors import EngineError, InputError
@@ -23,9 +29,7 @@ _SAMPLING = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "st
 @click.option("--chat", is_flag=True, help="Send the prompt through the chat template.")
 @click.option("--max_tokens", default=128, help="The most new tokens.")
 @click.option("--temperature", type=float, help="Greedy unless this or a filter is given.")
-@click.option("--top_k", type=int, help="Keep this many tokens.")
-@click.option("--top_p", type=float, help="Keep the likeliest tokens up to this probability.")
-@click.option("--min_p", type=float, help="Drop tokens under this share of the likeliest.")
+@filter_options
 @click.option("--seed", type=int, help="Makes the draws repeatable.")
 @click.option("--stop", multiple=True, help="A string that ends the output.")
 @setting_options

@@ -240,3 +240,14 @@ def take_assignments(options: dict[str, Any]) -> tuple[list[Assignment], Path | 
         *from_flags(given),
     ]
     return assignments, file
+
+
+def filter_options(command: F) -> F:
+    options: list[Callable[[F], F]] = [
+        click.option("--top_k", type=int, help="Keep this many tokens."),
+        click.option(
+            "--top_p", type=float, help="Keep the likeliest tokens up to this probability."
+        ),
+        click.option("--min_p", type=float, help="Drop tokens under this share of the likeliest."),
+    ]
+    return with_options(options)(command)

@@ -41,15 +41,15 @@ def sweep_rows(summary: Values, names: list[str]) -> list[list[str]]:
     return rows
 
 
-def _objective_names(summary: Values) -> list[str]:
-    return next((list(p["objectives"]["each"]) for p in summary["points"] if p["objectives"]), [])
+def _objective_names(points: Sequence[Values]) -> list[str]:
+    return next((list(p["objectives"]["each"]) for p in points if p["objectives"]), [])
 
 
 def objective_rows(
     points: Sequence[Values], labels: Sequence[str], heading: str
 ) -> list[list[str]]:
     """With a header, or nothing if no point has objectives. Times are medians over the runs."""
-    names, rows = _objective_names({"points": points}), []
+    names, rows = _objective_names(points), []
     for label, point in zip(labels, points, strict=True):
         if objectives := point["objectives"]:
             cells = (
@@ -123,7 +123,7 @@ def sweep_csv(summary: Values) -> list[str]:
     header = ["point", "model_name", *summary["varied"], "runs", "failed_requests"]
     header += (f"{name}{suffix}" for name in names for suffix in ("", "_ci95"))
     header += "unsupported", "cache_state", "output_digest", "error", "overloaded"
-    objectives, keys = _objective_names(summary), ("value_ms", "attainment", "passed")
+    objectives, keys = _objective_names(summary["points"]), ("value_ms", "attainment", "passed")
     header += (f"objective_{name}_{key}" for name in objectives for key in keys)
     rows = [[*header, *["objectives_passed"] * bool(objectives)]]
     for index, point in enumerate(summary["points"]):
