@@ -160,7 +160,7 @@ def main(
         "NGram": {"decoding_type": "NGram"},
         "Self": {"decoding_type": "Self"},
     }
-    texts = [json.loads(line)["turns"][0] for line in questions.read_text().splitlines()]
+    texts = [json.loads(line)["turns"][0] for line in questions.read_bytes().splitlines()]
     settings = {"backend": "native", "kv_cache_memory_bytes": "640MiB", "max_seq_len": 1024}
     settings["compute_precision"] = precision
     print(

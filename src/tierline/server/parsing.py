@@ -127,3 +127,11 @@ class Parser:
         if path + name not in self._logged:
             self._logged.add(path + name)
             logger.warning("The unknown field %s%s is ignored%s", path, name, _hint(name, kind))
+
+
+def without_line_separators(json: bytes) -> bytes:
+    """Escapes Unicode's own, at which some readers split lines too."""
+    if not json.isascii():
+        for mark in "\x85\u2028\u2029":
+            json = json.replace(mark.encode(), b"\\u%04x" % ord(mark))
+    return json

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tierline.server.errors import ApiError
+from tierline.server.parsing import without_line_separators
 from tierline.server.reply import Reply
 from tierline.server.request_log import RequestLog
 from tierline.server.running import RunningRequest
@@ -30,11 +31,7 @@ def _events(chunks: Iterable[Json], named: bool = False) -> bytes:
         each = [b"event: %b\ndata: %b\n\n" % (c["type"].encode(), _encode(c)) for c in chunks]
     else:
         each = [b"data: %b\n\n" % _encode(chunk) for chunk in chunks]
-    data = b"".join(each)
-    if not data.isascii():  # some clients split lines at these too
-        for mark in "\x85\u2028\u2029":
-            data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
-    return data
+    return without_line_separators(b"".join(each))
 
 
 async def _send_body(send: Send, data: bytes, last: bool = False) -> None:

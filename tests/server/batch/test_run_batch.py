@@ -47,6 +47,13 @@ def test_each_route_and_a_refusal_in_the_order_of_the_requests(run):
     assert messages["body"]["content"][0]["text"] == ANSWER
 
 
+def test_a_result_is_one_line_to_every_reader(run):
+    text = "a\x85\u2028\u2029"
+    assert run(request(text, "/v1/completions", prompt=text, max_tokens=1, echo=True)).status == 0
+    [row] = results()
+    assert row["custom_id"] == text and row["response"]["body"]["choices"][0]["text"][:4] == text
+
+
 def test_an_interrupted_run_resumes_and_keeps_what_it_had(tiny, start, tierline, tmp_path):
     body = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
     lines = [request(f"{n}", "/v1/completions", **body) for n in range(40)]

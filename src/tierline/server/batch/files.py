@@ -15,7 +15,7 @@ import msgspec
 
 from tierline.errors import InputError, shown
 from tierline.server.options import ServerOptions
-from tierline.server.parsing import excess_of
+from tierline.server.parsing import excess_of, without_line_separators
 from tierline.textfile import check_blank, check_decoded, open_text
 
 URLS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -111,7 +111,7 @@ class Results:
         result = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": error}
         self._places[row.id] = self._file.tell() if self._path.is_file() else 0
         self.errors += error is not None
-        self._file.write(msgspec.json.encode(result) + b"\n")
+        self._file.write(without_line_separators(msgspec.json.encode(result)) + b"\n")
         self._file.flush()
 
     def sort(self) -> None:
