@@ -14,6 +14,7 @@ from tierline.cli.compare import compare
 from tierline.cli.find_rate import find_rate
 from tierline.cli.options import FILE, F, Group, setting_options, take_configuration, with_options
 from tierline.cli.plan_cache import plan_cache
+from tierline.cli.plan_capacity import calibrate, plan_capacity
 from tierline.cli.prepare_dataset import prepare_dataset
 from tierline.cli.sweep import sweep
 from tierline.logs import LEVELS, show_logs
@@ -21,7 +22,10 @@ from tierline.logs import LEVELS, show_logs
 logger = logging.getLogger(__name__)
 
 
-@click.group(cls=Group, commands=[compare, find_rate, plan_cache, prepare_dataset, sweep])
+@click.group(
+    cls=Group,
+    commands=[calibrate, compare, find_rate, plan_cache, plan_capacity, prepare_dataset, sweep],
+)
 @click.option("--model", "-m", help="A Hugging Face model name, or a local folder. Required.")
 @click.option("--model_path", help="A local checkpoint to load in its place.")
 @click.option("--revision", help="The model's branch, tag or commit on the hub.")
@@ -29,7 +33,7 @@ logger = logging.getLogger(__name__)
 @click.option("--log_level", type=click.Choice(list(LEVELS), case_sensitive=False))
 @click.pass_context
 def bench(context: click.Context, /, log_level: str | None, **common: Any) -> None:
-    """Measure a model or a server, compare settings, and size the cache."""
+    """Measure a model or a server, compare settings, and plan capacity."""
     show_logs(log_level)
     context.obj = CommonFlags(**common)
 

@@ -63,13 +63,9 @@ def dataset_options(command: F) -> F:
     return with_options(options)(command)
 
 
-def load_options(concurrency: int) -> Callable[[F], F]:
+def arrival_options(concurrency: int) -> Callable[[F], F]:
+    """When requests are sent, and how soon they should be answered."""
     options: list[Callable[[F], F]] = [
-        click.option(
-            "--dataset", type=FILE, help="Rows or a trace. Without it, a built-in workload."
-        ),
-        dataset_options,
-        click.option("--warmup", type=_COUNT, default=2, help="Requests before the clock starts."),
         click.option("--concurrency", default=concurrency, help="Open requests; -1 for no limit."),
         click.option(
             "--users",
@@ -99,6 +95,18 @@ def load_options(concurrency: int) -> Callable[[F], F]:
             metavar="LIMITS",
             help="Objectives, as in ttft_p95=1s,tpot_p99=100ms. For goodput: ttft=500ms,tpot=50ms.",
         ),
+    ]
+    return with_options(options)
+
+
+def load_options(concurrency: int) -> Callable[[F], F]:
+    options: list[Callable[[F], F]] = [
+        click.option(
+            "--dataset", type=FILE, help="Rows or a trace. Without it, a built-in workload."
+        ),
+        dataset_options,
+        click.option("--warmup", type=_COUNT, default=2, help="Requests before the clock starts."),
+        arrival_options(concurrency),
         click.option(
             "--eos_id",
             type=click.IntRange(min=-1),

@@ -5,16 +5,19 @@ import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import click
 
+from tierline.cli.deploy_plan import read_plan
 from tierline.cli.deploy_server import find_server, replica_command
-from tierline.cli.options import F, Group, with_options
+from tierline.cli.options import FILE, F, Group, was_given, with_options
 from tierline.cluster import environment
 from tierline.cluster.kubernetes.manifest import PodOptions, lws_manifest
 from tierline.cluster.kubernetes.stack import Stack, StackOptions
 from tierline.cluster.launch.deployment import Deployment, Volume, slurm_script
+from tierline.config.deploy import ROUTER_POLICIES
 from tierline.config.remote_url import PASSWORD_VARIABLE, SECRET_VARIABLE
 from tierline.config.sizes import parse_size
 from tierline.errors import InputError, shown
@@ -200,6 +203,7 @@ def lws(
 
 
 @deploy.command(context_settings=_COMMAND_FOLLOWS)
+@click.option("--plan", type=FILE, help="From `bench plan-capacity`. Other flags beat it.")
 @click.option("--replicas", type=_REPLICAS, default=2, help="With an autoscaler, the fewest.")
 @click.option("--max-replicas", type=_REPLICAS, help="Add an autoscaler, which goes up to this.")
 @click.option(
@@ -207,7 +211,7 @@ def lws(
 )
 @click.option(
     "--policy",
-    type=click.Choice(["cache_aware", "round_robin", "power_of_two", "consistent_hash"]),
+    type=click.Choice(ROUTER_POLICIES),
     default="cache_aware",
     help="How the router picks a replica.",
 )
@@ -222,6 +226,7 @@ def lws(
 @_pod_options()
 @_common_options()
 def stack(
+    plan: Path | None,
     image: str | None,
     secret: str | None,
     volume: Sequence[str],
@@ -230,6 +235,8 @@ def stack(
     **given: Any,
 ) -> None:
     """Kubernetes replicas of `tierline serve`, behind a router."""
+    planned, settings = read_plan(plan) if plan else ({}, [])
+    given |= {name: value for name, value in planned.items() if not was_given(name)}
     own = {field.name: given.pop(field.name) for field in dataclasses.fields(StackOptions)}
     if (own["max_replicas"] or own["replicas"]) < own["replicas"]:
         raise InputError("--max-replicas is under --replicas")
@@ -239,13 +246,12 @@ def stack(
         "join_timeout": (given["nodes"] > 1, "several --nodes"),
     }
     for name, (is_met, needed) in needs.items():
-        source = click.get_current_context().get_parameter_source(name)
-        if source is click.core.ParameterSource.COMMANDLINE and not is_met:
+        if was_given(name) and not is_met:
             raise InputError(f"--{name.replace('_', '-')} needs {needed}")
     if any(re.match("(TIERLINE|VLLM)_API_KEY=", item) for item in given["env"]):
         raise InputError("an API key would be written into the manifest; check keys in a gateway")
     own["cache_size"] = own["cache_size"] and _bytes("--cache-size", own["cache_size"])
-    given["command"], port = replica_command(given["command"], bool(own["cache_size"]))
+    given["command"], port = replica_command(given["command"], bool(own["cache_size"]), settings)
     job = _deployment(**given)
     server = find_server(job.command, port, "http", load_timeout or _HOUR)
     assert server

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,27 +17,33 @@ from tierline.server.options import ServerOptions
 logger = logging.getLogger(__name__)
 
 _HEALTH_PATH = "/health"
+_SERVE = "tierline", "serve"
 _UNREACHABLE = "No client reaches the server without --expose, and its own --host 0.0.0.0"
+
+
+def _after_serve(command: Sequence[str]) -> int | None:
+    """Where the arguments of `tierline serve` start."""
+    pairs = enumerate(pairwise(command), 2)
+    return next((at for at, (a, b) in pairs if (PurePosixPath(a).name, b) == _SERVE), None)
 
 
 def _serve_flags(command: Sequence[str]) -> dict[str, Any] | None:
     """Those given to `tierline serve`, or None for another command. No file is opened."""
-    for at, word in enumerate(command[1:], 1):
-        if word == "serve" and PurePosixPath(command[at - 1]).name == "tierline":
-            context = serve.make_context(
-                "serve",
-                list(command[at + 1 :]),
-                click.get_current_context(),
-                resilient_parsing=True,
-                ignore_unknown_options=True,
-            )
-            return {
-                name: value
-                for name, value in context.params.items()
-                if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
-                and value is not None
-            }
-    return None
+    if (start := _after_serve(command)) is None:
+        return None
+    context = serve.make_context(
+        "serve",
+        list(command[start:]),
+        click.get_current_context(),
+        resilient_parsing=True,
+        ignore_unknown_options=True,
+    )
+    return {
+        name: value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+        and value is not None
+    }
 
 
 def _probe_for(flags: dict[str, Any], is_complete: bool) -> str:
@@ -79,13 +86,16 @@ def find_server(
     return Server(port or 0, probe, _HEALTH_PATH, load_seconds, drain_seconds)
 
 
-def replica_command(command: Sequence[str], has_cache: bool) -> tuple[list[str], int]:
-    """The command of a server that a router can reach, and its port."""
+def replica_command(
+    command: Sequence[str], has_cache: bool, planned: Sequence[str]
+) -> tuple[list[str], int]:
+    """The command of a server that a router can reach, and its port. Its flags beat `planned`."""
     if (flags := _serve_flags(command)) is None:
         raise InputError("a stack runs `tierline serve`; give that command after --")
     unwanted = {
         "ssl_certfile": "the router talks plain HTTP to the replicas",
         "data_parallel_size": "give --replicas",
+        "router_policy": "give --policy",
         "api_key": "it would be written into the manifest, so check keys in a gateway",
     }
     if has_cache:
@@ -96,4 +106,7 @@ def replica_command(command: Sequence[str], has_cache: bool) -> tuple[list[str],
         raise InputError("the router has to reach the server; leave --host and --port 0 out")
     added = {"host": "0.0.0.0", "port": ServerOptions.port}
     words = [f"--{name}={value}" for name, value in added.items() if name not in flags]
-    return [*command, *words], flags.get("port", ServerOptions.port)
+    start = _after_serve(command)
+    return [*command[:start], *planned, *command[start:], *words], flags.get(
+        "port", ServerOptions.port
+    )

@@ -147,6 +147,12 @@ def _effects(command: click.Command) -> dict[str, bool]:
     }
 
 
+def was_given(name: str) -> bool:
+    """Whether the running command got this flag, as against its default."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is click.core.ParameterSource.COMMANDLINE
+
+
 def with_options(options: Iterable[Callable[[F], F]]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(list(options)):

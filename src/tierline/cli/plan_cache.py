@@ -29,6 +29,9 @@ def _capacities(text: str) -> list[int | None]:
     "--blocks", type=_capacities, metavar="N,N", help="Capacities, in the trace's blocks."
 )
 @click.option(
+    "--concurrency", type=click.IntRange(1, 1 << 30), default=1, help="Requests open at once."
+)
+@click.option(
     "--target",
     type=Number(0, 1, min_open=True),
     default=0.95,

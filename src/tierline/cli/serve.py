@@ -14,6 +14,7 @@ from tierline.cli.options import (
     setting_options,
     take_config_file,
     take_configuration,
+    was_given,
 )
 from tierline.cli.serve_flags import (
     SERVER_DEFAULTS,
@@ -29,6 +30,7 @@ from tierline.cli.server_options import (
     server_option,
     size,
 )
+from tierline.config.deploy import ROUTER_POLICIES
 from tierline.config.resolve import Assignment, from_document
 from tierline.config.step_time import SERVER_STEP_TIME
 from tierline.config.yaml_input import read_yaml_mapping
@@ -128,6 +130,11 @@ def _api_keys(given: tuple[str, ...]) -> tuple[str, ...]:
     "-dp",
     type=click.IntRange(1, 1024),
 )
+@server_option(
+    "router_policy",
+    "How the router picks a replica.  [default: cache_aware]",
+    type=click.Choice(ROUTER_POLICIES),
+)
 @server_option("api_key", f"Guards all but /health. Or set {_KEY_VARIABLES[0]}.", multiple=True)
 @server_option("public_metrics", "Serve /metrics without the key.", is_flag=True)
 @server_option(
@@ -188,6 +195,13 @@ def serve(context: click.Context, /, name: str | None, **options: Any) -> None:
     options["served_model_name"] = options["served_model_name"] or (str(config.settings.model),)
 
     server = ServerOptions(**options)
+    # A replica gets its parent's flags, and then a --data_parallel_size of 1.
+    if (
+        server.router_policy
+        and server.data_parallel_size == 1
+        and not was_given("data_parallel_size")
+    ):
+        raise InputError("--router_policy needs --data_parallel_size")
     # These are slow to import, and no use to --help.
     if server.data_parallel_size > 1:
         from tierline.server.replicas import serve_replicas

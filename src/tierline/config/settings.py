@@ -316,6 +316,9 @@ class Settings(VllmFields, ForeignFields):
         1, "After the first token, a stream gets this many tokens at a time.", gt=0
     )
     print_iter_log: bool = setting(False, "Log a line for each step.")
+    deploy: dict[str, Any] | None = not_applied(
+        None, "it describes a whole service, for `tierline deploy stack --plan`"
+    )
 
     kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)

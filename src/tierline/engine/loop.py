@@ -35,6 +35,7 @@ class StepRecord(NamedTuple):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     drafting_ns: int = 0  # for the next step
+    spans: Sequence[Span] = ()  # too large to keep for a whole run
 
 
 class _InFlight(NamedTuple):
@@ -175,6 +176,7 @@ class Engine:
                 draft_tokens=sum(span.drafts for span in decodes),
                 accepted_tokens=sum(accepted.values()),
                 drafting_ns=drafting_ns,
+                spans=plan.spans,
             )
             for observer in self.observers:
                 observer(record)

@@ -9,14 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tierline.backends.interface import Needs
 from tierline.config.resolve import Configuration
-from tierline.config.settings import Settings
 from tierline.config.sizes import format_size
-from tierline.config.step_time import StepTime, parse_step_time
 from tierline.core.cache import Cache, Tiers
 from tierline.core.scheduler import Scheduler
-from tierline.core.step import Policy
 from tierline.engine.loop import Engine, StepRecord
-from tierline.engine.pacing import Pacer
 from tierline.engine.remote_tier import RemoteTier
 from tierline.engine.thread import EngineThread
 from tierline.model.parallel.layout import Layout, choose_layout
@@ -30,6 +26,7 @@ from tierline.runtime.drafting import Drafting
 from tierline.runtime.loaded import DiskInfo, Loaded, WorkerInfo, log_loaded
 from tierline.runtime.model import Model
 from tierline.runtime.remote_tier import open_remote_store
+from tierline.runtime.scheduling import pacer_of, policy_of
 from tierline.runtime.workers.interface import Workers
 from tierline.runtime.workers.local import LocalWorker
 from tierline.runtime.workers.messages import Begin, Survey
@@ -41,8 +38,6 @@ if TYPE_CHECKING:
     from tierline.storage.remote.store import RemoteStore
 
 logger = logging.getLogger(__name__)
-
-_IDLE_TOKENS = 512  # on the CPU, a longer step is no more efficient
 
 
 class Remote(NamedTuple):
@@ -152,11 +147,10 @@ class _Loader:
         lowest = cache.secondary_offload_min_priority
         tiers = Tiers(cache.tokens_per_block, *blocks, on_disk, lowest, remote_tier)
         scheduler = Scheduler(
-            _policy(settings), Cache(tiers), self._groups.tables, self._groups.recurrent
+            policy_of(settings), Cache(tiers), self._groups.tables, self._groups.recurrent
         )
         local_ranks = world.ranks_by_host(self._surveys)[0]
-        idle_tokens = None if self._on_gpu else _IDLE_TOKENS
-        pacer = Pacer(bound, token_work, idle_tokens) if (bound := _step_time(settings)) else None
+        pacer = pacer_of(settings, token_work, self._on_gpu)
         speculator = self._drafting.start([self._placements[rank] for rank in local_ranks])
         vocab_size = self._model.spec.vocab_size
         engine = Engine(
@@ -229,23 +223,6 @@ class _Loader:
 def _block_bytes_by_host(surveys: Sequence[Survey]) -> list[list[int]]:
     hosts = world.ranks_by_host(surveys)
     return [[surveys[rank].needs.block_bytes for rank in ranks] for ranks in hosts]
-
-
-def _step_time(settings: Settings) -> StepTime | None:
-    return parse_step_time(settings.max_step_time) if settings.enable_chunked_prefill else None
-
-
-def _policy(settings: Settings) -> Policy:
-    return Policy(
-        max_batch_size=settings.max_batch_size,
-        max_num_tokens=settings.max_num_tokens,
-        chunk_prompts=settings.enable_chunked_prefill,
-        wait_for_prefixes=settings.scheduler_config.enable_prefix_aware_scheduling,
-        reserve_outputs=settings.scheduler_config.capacity_scheduler_policy != "MAX_UTILIZATION",
-        plans_in_flight=settings.pipeline_parallel_size,
-        longest_chunk=settings.long_prefill_token_threshold or None,
-        short_first=_step_time(settings) is not None,
-    )
 
 
 def _log_expanded(needs: Sequence[Needs]) -> None:

@@ -25,6 +25,7 @@ class ServerOptions:
     port: int = 8000
     api_key: tuple[str, ...] = field(default=(), repr=False)
     data_parallel_size: int = 1
+    router_policy: str | None = None
     public_metrics: bool = False
     chat_template: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] | None = None

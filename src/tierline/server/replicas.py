@@ -156,6 +156,7 @@ def serve_replicas(config: Configuration, options: ServerOptions, arguments: Seq
     router = ["vllm_router.launch_router", "--host", named, "--port", port, "--log-level=error"]
     router += "--prometheus-host", _LOOPBACK, "--prometheus-port", metrics_port
     router += "--max-payload-size", options.max_body_size, "--worker-startup-check-interval=1"
+    router += ["--policy", options.router_policy] if options.router_policy else []
     if "*" not in options.allowed_origins:
         router += "--cors-allowed-origins", *(options.allowed_origins or [_NO_ORIGIN])
     try:

@@ -10,8 +10,9 @@ from tests.bench.sample_files import bailian_row, chats, public, trace_row, writ
 from tests.checkpoints import TOKEN_BYTES, write_config
 from tests.model.families.table import FAMILIES
 from tierline.bench.planning.blocks import engine_curve, trace_curve
-from tierline.bench.planning.calibration import Rates, _fit
+from tierline.bench.planning.calibration import Rates
 from tierline.bench.planning.prediction import Predictor
+from tierline.bench.planning.probes import fit
 from tierline.bench.planning.tiers import TierBlocks
 from tierline.bench.workloads.sample import Sample, TracePrompt, Vocabulary
 from tierline.core.groups import FullAttention
@@ -206,13 +207,13 @@ def test_each_new_block_costs_a_write_to_the_disk():
 
 def test_costs_are_fitted_and_never_negative():
     terms = [(1, n, n * n / 2) for n in (10, 100, 500, 2000)]
-    assert _fit(terms, [a * 5e-3 + b * 1e-3 + c * 2e-7 for a, b, c in terms]) == pytest.approx(
+    assert fit(terms, [a * 5e-3 + b * 1e-3 + c * 2e-7 for a, b, c in terms]) == pytest.approx(
         [5e-3, 1e-3, 2e-7]
     )
-    assert _fit([(1, 10), (1, 100)], [2, 1]) == pytest.approx([1.2, 0])
+    assert fit([(1, 10), (1, 100)], [2, 1]) == pytest.approx([1.2, 0])
 
 
 @given(st.lists(st.floats(1e-5, 100), min_size=1, max_size=5))
 def test_any_timings_can_be_fitted(seconds):
-    costs = _fit([(1, n, n * n / 2) for n in (7, 29, 116, 232, 464)[: len(seconds)]], seconds)
+    costs = fit([(1, n, n * n / 2) for n in (7, 29, 116, 232, 464)[: len(seconds)]], seconds)
     assert min(costs) >= 0 < max(costs)

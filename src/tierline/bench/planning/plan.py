@@ -9,12 +9,14 @@ from typing import Any
 from tierline.bench.benchmark import report_of
 from tierline.bench.definition import Benchmark
 from tierline.bench.planning.blocks import trace_curve, with_chained_ids
-from tierline.bench.planning.calibration import calibrate
-from tierline.bench.planning.plan_report import format_plan, settings_yaml
+from tierline.bench.planning.calibration import Rates, calibrate
+from tierline.bench.planning.concurrent import ConcurrentPredictor
+from tierline.bench.planning.plan_report import dataset_summary, format_plan, settings_yaml
 from tierline.bench.planning.prediction import Predictor
+from tierline.bench.planning.simulated import check_chunking, check_supported
+from tierline.bench.planning.step_timing import time_steps, timing_engine
 from tierline.bench.planning.tiers import Sizing, TierBlocks
 from tierline.bench.reports.files import as_json, check_outputs, write_each
-from tierline.bench.reports.json_report import skipped_rows
 from tierline.bench.reports.metrics import ratio
 from tierline.bench.reports.pages.plan import plan_page
 from tierline.bench.workloads.dataset import Workload
@@ -64,6 +66,11 @@ class _Planner:
         )
         size = self._sizing.block_tokens
         self._predictor = Predictor(samples, self._sizing.groups)
+        self._concurrent = None
+        if b.concurrency > 1 and samples:
+            check_supported(b.config)
+            check_chunking(b.config.settings, samples)
+            self._concurrent = ConcurrentPredictor(samples, self._sizing, b.concurrency)
 
         prompts = [s.prompt for s in recorded.samples if isinstance(s.prompt, TracePrompt)]
         if len(prompts) == len(recorded.samples):
@@ -80,7 +87,7 @@ class _Planner:
         return self._in_engine_blocks(blocks) * self._sizing.block_bytes
 
     def chart(self) -> list[tuple[int, float | None, float | None]]:
-        """Bytes, and the trace's and the engine's hit rates, closely spaced."""
+        """Bytes, and the trace's and the engine's hit rates for one request at a time."""
         most = max(1, self._curve.distinct_blocks)
         spaced = {
             max(1, round(most / 1000 ** (n / _CHART_POINTS))) for n in range(_CHART_POINTS + 1)
@@ -94,18 +101,26 @@ class _Planner:
             for c in sorted(spaced)
         ]
 
+    def _calibrate(self) -> Rates:
+        if not self._workload.samples:
+            raise InputError("no row fits the model, so there is nothing to time")
+        logger.info("Calibrating")
+        with only_warnings(logger):
+            self._predictor.rates = rates = calibrate(self._sizing, self._model, self._longest)
+            if self._concurrent:
+                with timing_engine(self._plan.benchmark.config, self._model) as runtime:
+                    self._concurrent.use(time_steps(runtime), rates)
+        return rates
+
     def report(self) -> dict[str, Any]:
-        plan, sizing, predictor = self._plan, self._sizing, self._predictor
-        if plan.calibrate or plan.verify:
-            if not self._workload.samples:
-                raise InputError("no row fits the model, so there is nothing to time")
-            logger.info("Calibrating")
-            with only_warnings(logger):
-                predictor.rates = calibrate(sizing, self._model, self._longest)
+        plan, sizing, predictor = self._plan, self._sizing, self._concurrent or self._predictor
+        rates = self._calibrate() if plan.calibrate or plan.verify else None
+        running = max(sizing.least, self._concurrent.running_blocks() if self._concurrent else 0)
+        sizing.primary = max(sizing.primary, running)
         most = self._curve.distinct_blocks
         capacities = [most if c is None else c for c in plan.blocks] or _round_capacities(most)
         enough = predictor.capacity_for(plan.target)
-        chosen = sizing.spread(max(enough, sizing.primary))
+        chosen = sizing.spread(max(enough, running))
         rows = [
             {
                 "blocks": c,
@@ -119,13 +134,8 @@ class _Planner:
             "schema_version": SCHEMA_VERSION,
             "kind": "plan",
             "model": plan.benchmark.model_name,
-            "dataset": {
-                "dataset_path": str(plan.dataset.absolute()),
-                "format": self._workload.format,
-                "num_requests": len(self._workload.samples),
-                "prompt_tokens": predictor.prompt_tokens,
-                **skipped_rows(self._workload),
-            },
+            "dataset": dataset_summary(self._workload),
+            "concurrency": plan.benchmark.concurrency,
             "trace_block_size": self._trace_block,
             "length_scale": self._scale,
             "tokens_per_block": sizing.block_tokens,
@@ -135,17 +145,17 @@ class _Planner:
                 for c in capacities
             ],
             "capacities": rows,
-            "best_hit_rate": predictor.hit_rate(predictor.curve.distinct_blocks + 1),
+            "best_hit_rate": predictor.best_hit_rate(),
             "enough": {
                 "target": plan.target,
                 "bytes": enough * sizing.block_bytes,
-                "primary_bytes": sizing.primary * sizing.block_bytes,
+                "primary_bytes": chosen.primary * sizing.block_bytes,
                 "host_bytes": beyond * sizing.block_bytes,
                 "disk_bytes": sizing.disk_bytes(enough if beyond else 0),
             },
             "current": predictor.predict(sizing.current),
             "recommended": predictor.predict(chosen) | {"settings": sizing.settings_for(chosen)},
-            "calibration": predictor.rates and asdict(predictor.rates),
+            "calibration": rates and asdict(rates),
             "not_applied": self._not_applied,
         }
 
@@ -157,12 +167,7 @@ class _Planner:
             )
             return
         logger.info("Verifying with %d, %d and %d blocks in the three tiers", *tiers)
-        how: dict[str, Any] = {
-            "concurrency": 1,
-            "arrivals": "closed",
-            "cache_state": "cold",
-            "warmup": 1,
-        }
+        how: dict[str, Any] = {"arrivals": "closed", "cache_state": "cold", "warmup": 1}
         benchmark = replace(self._plan.benchmark, config=self._sizing.config_for(tiers), **how)
         with only_warnings(logger):
             report = report_of(benchmark)

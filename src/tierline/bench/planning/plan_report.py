@@ -7,9 +7,11 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from tierline.bench.planning.tiers import TierBlocks
+from tierline.bench.reports.json_report import skipped_rows
 from tierline.bench.reports.metrics import ratio
 from tierline.bench.reports.text_layout import Values, brief, labelled, section, table
 from tierline.bench.reports.text_report import omissions
+from tierline.bench.workloads.dataset import Workload
 from tierline.config.sizes import format_size
 
 _COLUMNS = {
@@ -32,7 +34,17 @@ def settings_yaml(settings: Mapping[str, Any]) -> str:
     return text.getvalue()
 
 
-def _share(value: float | None) -> str:
+def dataset_summary(workload: Workload) -> dict[str, Any]:
+    return {
+        "dataset_path": str(workload.path and workload.path.absolute()),
+        "format": workload.format,
+        "num_requests": len(workload.samples),
+        "prompt_tokens": sum(sample.input_tokens for sample in workload.samples),
+        **skipped_rows(workload),
+    }
+
+
+def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.2%}"
 
 
@@ -42,7 +54,7 @@ def plan_rows(report: Values) -> list[list[str]]:
         (
             f"{row['blocks']:,}",
             row["bytes"],
-            _share(ratio(point["hit_blocks"], point["total_blocks"])),
+            percent(ratio(point["hit_blocks"], point["total_blocks"])),
             row,
         )
         for row, point in zip(report["capacities"], report["hit_curve"], strict=True)
@@ -54,7 +66,7 @@ def plan_rows(report: Values) -> list[list[str]]:
     rows = [["Trace blocks", "Size", "Trace hits", *(_COLUMNS[key] for key in keys)]]
     for label, size, hits, row in labelled_rows:
         cells = (
-            (_share if "rate" in key else brief)(row[key]) if key in row else "" for key in keys
+            (percent if "rate" in key else brief)(row[key]) if key in row else "" for key in keys
         )
         rows.append([label, format_size(size), hits, *cells])
     return rows
@@ -68,7 +80,7 @@ def plan_facts(report: Values) -> dict[str, str]:
         "Requests": f"{dataset['num_requests']:,} ({dataset['num_skipped_rows']:,} rows skipped)",
         "Trace Block": f"{report['trace_block_size']} tokens, scaled by {report['length_scale']:g}",
         "Engine Block": f"{size} tokens, {format_size(report['block_bytes'])}",
-        "Best Hit Rate": _share(report["best_hit_rate"]),
+        "Best Hit Rate": percent(report["best_hit_rate"]),
         f"Cache For {enough['target']:.0%} Of That": format_size(enough["bytes"]),
         "First Tier": format_size(enough["primary_bytes"]),
         "Host Tier Worth Having": format_size(enough["host_bytes"]),
@@ -84,9 +96,11 @@ def plan_facts(report: Values) -> dict[str, str]:
 
 
 def plan_notes(report: Values) -> list[str]:
+    count = "one" if report["concurrency"] == 1 else report["concurrency"]
     lines = [
         "Trace hits: the share of the trace's blocks that a plain LRU cache finds",
-        "Predicted: the engine's share of prompt tokens, on the rows that fit, one at a time",
+        f"Predicted: the engine's share of prompt tokens, on the rows that fit, {count} at a time",
+        f"The recommended first tier has room to run {count} at a time; see --concurrency",
         *omissions(report),
     ]
     if not report["dataset"]["num_requests"]:

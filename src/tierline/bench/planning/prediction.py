@@ -13,6 +13,17 @@ from tierline.bench.workloads.sample import Sample
 from tierline.runtime import CacheGroups
 
 
+def prediction(
+    tiers: TierBlocks, hit_rate: float | None, seconds: float | None, saved: float | None
+) -> dict[str, Any]:
+    return {
+        "tier_blocks": tiers._asdict(),
+        "predicted_hit_rate": hit_rate,
+        "predicted_seconds": seconds,
+        "predicted_seconds_saved": saved,
+    }
+
+
 class Predictor:
     def __init__(self, samples: Sequence[Sample], groups: CacheGroups) -> None:
         self.curve, self._size = engine_curve(samples, groups), groups.block_tokens
@@ -28,6 +39,9 @@ class Predictor:
         """The share of prompt tokens that are not computed."""
         return ratio(self.curve.hits(capacity - self._uncached) * self._size, self.prompt_tokens)
 
+    def best_hit_rate(self) -> float | None:
+        return self.hit_rate(self.curve.distinct_blocks + self._uncached)
+
     def capacity_for(self, share: float) -> int:
         blocks = self.curve.capacity_for(share)
         return blocks and blocks + self._uncached
@@ -38,12 +52,7 @@ class Predictor:
             uncached = rates.compute_seconds(self._inputs, 0 * self._inputs, self._outputs)
             seconds = self._seconds(tiers, rates)
             saved = uncached - seconds
-        return {
-            "tier_blocks": tiers._asdict(),
-            "predicted_hit_rate": self.hit_rate(tiers.capacity),
-            "predicted_seconds": seconds,
-            "predicted_seconds_saved": saved,
-        }
+        return prediction(tiers, self.hit_rate(tiers.capacity), seconds, saved)
 
     def _seconds(self, tiers: TierBlocks, rates: Rates) -> float:
         capacities = tiers.primary, tiers.primary + tiers.host, tiers.capacity

@@ -9,7 +9,7 @@ from typing import Any
 from tierline.bench.load import Load, Results
 from tierline.bench.reports import metrics
 from tierline.bench.reports.metrics import Measurement, ratio, summarise
-from tierline.bench.reports.overload import is_overloaded
+from tierline.bench.reports.overload import conversation_spans, is_overloaded
 from tierline.bench.reports.slo import slo_sections
 from tierline.bench.targets.interface import Target
 from tierline.bench.workloads.dataset import Workload
@@ -120,12 +120,6 @@ def _unsupported(run: Run) -> dict[str, list[str]]:
     return {key: names for key, count in counts.items() if (names := metrics.unsupported(count))}
 
 
-def _conversation_spans(run: Run) -> list[tuple[int, int]]:
-    done = {m.index: m for m in run.results.measurements}
-    ends = ((turns[0].number, turns[-1].number) for turns in conversations_of(run.workload.samples))
-    return [(done[first].start, done[last].end) for first, last in ends if last in done]
-
-
 def _arrivals(run: Run) -> dict[str, Any]:
     load, samples = run.load, run.workload.samples
     lags = (m.lag for m in run.results.measurements if not samples[m.index].history_tokens)
@@ -139,7 +133,7 @@ def _arrivals(run: Run) -> dict[str, Any]:
         "sender_lag_ms": None if load.arrivals == "closed" else summarise(lags, _MS),
         "overloaded": None
         if load.arrivals == "closed"
-        else is_overloaded(_conversation_spans(run)),
+        else is_overloaded(conversation_spans(run.results.measurements, samples)),
     }
 
 

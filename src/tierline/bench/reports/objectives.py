@@ -39,8 +39,8 @@ def value_and_attainment(objective: Mapping[str, Any]) -> list[str]:
     return [shown, "n/a" if share is None else f"{share:.1%}"]
 
 
-def objectives_table(objectives: Values) -> list[list[str]]:
-    rows = [["Objective", "Limit (ms)", "Measured (ms)", "Attainment", "Result"]]
+def objectives_table(objectives: Values, how: str = "Measured") -> list[list[str]]:
+    rows = [["Objective", "Limit (ms)", f"{how} (ms)", "Attainment", "Result"]]
     for name, one in objectives["each"].items():
         rows.append(
             [name, brief(one["limit_ms"]), *value_and_attainment(one), verdict(one["passed"])]

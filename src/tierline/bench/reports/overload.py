@@ -4,8 +4,19 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from tierline.bench.reports.metrics import Measurement
+from tierline.bench.workloads.sample import Sample, conversations_of
+
 _PARTS, _FEWEST_ARRIVALS = 4, 20
 _LEAST_GROWTH = 0.05  # of the arrivals meanwhile
+
+
+def conversation_spans(
+    measurements: Sequence[Measurement], samples: Sequence[Sample]
+) -> list[tuple[int, int]]:
+    done = {m.index: m for m in measurements}
+    ends = ((turns[0].number, turns[-1].number) for turns in conversations_of(samples))
+    return [(done[first].start, done[last].end) for first, last in ends if last in done]
 
 
 def is_overloaded(spans: Sequence[tuple[int, int]]) -> bool | None:

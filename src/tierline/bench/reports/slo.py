@@ -89,3 +89,18 @@ def slo_sections(results: Results, limits: Mapping[str, float], may_pass: bool) 
         passed = may_pass and all(objective["passed"] for objective in each.values())
         sections["objectives"] = {"passed": passed, "each": each}
     return sections
+
+
+class LostCause:
+    """Is shown each request as it ends, and says when an objective is sure to be missed by far."""
+
+    def __init__(self, limits: Mapping[str, float], requests: int, factor: float) -> None:
+        self._limits = {name: limit * factor * 1e6 for name, limit in objectives_in(limits).items()}
+        self._spare = {
+            name: requests * (1 - float(name.partition("_p")[2]) / 100) for name in self._limits
+        }
+
+    def __call__(self, measurement: Measurement) -> bool:
+        for name, limit in self._limits.items():
+            self._spare[name] -= _time(measurement, name.partition("_p")[0]) > limit
+        return min(self._spare.values()) < -1

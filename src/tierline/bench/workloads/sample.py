@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -87,13 +87,14 @@ class TracePrompt:
         """How many tokens the first so many ids stand for."""
         return min(len(self), round(ids * self.block * self.scale))
 
-    def tokens(self) -> "array[int]":
-        """What the ids do not cover is the row's own."""
+    def parts(self) -> list[tuple[str, int]]:
+        """The name and the length of each run of tokens. What the ids leave is the row's own."""
         names = [*(f"id {name}" for name in self.ids), f"row {self.row}"]
         ends = [*map(self.end_of, range(len(names))), len(self)]
-        parts = zip(names, pairwise(ends), strict=True)
-        named = self.vocabulary.tokens_named
-        return array("i", b"".join(named(name, end - start) for name, (start, end) in parts))
+        return [(n, end - start) for n, (start, end) in zip(names, pairwise(ends), strict=True)]
+
+    def tokens(self) -> "array[int]":
+        return array("i", b"".join(starmap(self.vocabulary.tokens_named, self.parts())))
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,10 +24,14 @@ def _marks(name: str, report: Values, rows: Sequence[Values], key: str, symbol: 
 def plan_page(report: Values, curve: Sequence[tuple[int, float | None, float | None]]) -> list[str]:
     sizes, recorded, predicted = zip(*curve, strict=True)
     x, rows = [size / GIB for size in sizes], [*report["capacities"], report["recommended"]]
+    count = report["concurrency"]
     traces = [
-        line("Engine: prompt tokens", x, predicted),
+        line("Engine: prompt tokens" + ", one request at a time" * (count > 1), x, predicted),
         line("Trace: blocks", x, recorded, line={"dash": "dot"}),
     ]
+    if count > 1:
+        simulated = report["capacities"]
+        traces += _marks(f"{count} at a time", report, simulated, "predicted_hit_rate", "circle")
     for name, symbol in ("current", "square-open"), ("recommended", "diamond"):
         traces += _marks(name.title(), report, [report[name]], "predicted_hit_rate", symbol)
     traces += _marks("Measured", report, rows, "measured_hit_rate", "x")
@@ -38,7 +42,9 @@ def plan_page(report: Values, curve: Sequence[tuple[int, float | None, float | N
     if times := _marks("Predicted", report, rows, "predicted_seconds", "circle"):
         times += _marks("Measured", report, rows, "measured_seconds", "x")
         seconds = axis("Seconds", rangemode="tozero")
-        charts.append(Chart("Run time", "One request at a time.", times, _SIZE, seconds, wide=True))
+        charts.append(
+            Chart("Run time", f"At a concurrency of {count}.", times, _SIZE, seconds, wide=True)
+        )
     enough, skipped = report["enough"], report["dataset"]["num_skipped_rows"]
     headlines = {
         "Best hit rate": f"{report['best_hit_rate'] or 0:.1%}",

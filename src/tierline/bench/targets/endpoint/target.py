@@ -27,8 +27,8 @@ from tierline.runtime import ModelInfo
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 300  # over two blocks of any common size
-_USED_SETTINGS = {"model", "revision", "tokenizer", "tokenizer_revision", "skip_tokenizer_init"}
-_USED_SETTINGS |= {"download_dir", "max_seq_len", "seed"}
+CLIENT_SETTINGS = {"model", "revision", "tokenizer", "tokenizer_revision", "skip_tokenizer_init"}
+CLIENT_SETTINGS |= {"download_dir", "max_seq_len", "seed"}
 
 
 def _served_name(wanted: str | None, model: str, listed: Sequence[str]) -> str:
@@ -66,7 +66,7 @@ class EndpointTarget:
         self.not_applied = {
             setting: "the server has its own settings"
             for setting, origin in config.origins.items()
-            if setting not in _USED_SETTINGS
+            if setting not in CLIENT_SETTINGS
             and origin != CACHE_SPACE_VARIABLE
             and not origin.startswith(DEFAULT)
         }

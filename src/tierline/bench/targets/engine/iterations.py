@@ -34,7 +34,9 @@ class IterationLog:
 
     def observe(self, step: StepRecord) -> None:
         resident_bytes = self._process.memory_info().rss
-        self._snapshots.append(_Snapshot(step, self._runtime.stats(), resident_bytes))
+        self._snapshots.append(
+            _Snapshot(step._replace(spans=()), self._runtime.stats(), resident_bytes)
+        )
 
     def lines(self) -> Iterator[str]:
         before = None

@@ -1,0 +1,148 @@
+"""How close plan-capacity comes to real servers: python -m benchmarks.capacity MOONCAKE AZURE"""
+
+import json
+import subprocess
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import click
+
+from benchmarks.servers import running, tierline_server
+from benchmarks.workloads import DEFAULT_MODEL, Checkpoint, bench_command
+
+_TIMED = "--quantization=int8", "--compute_precision=half", "--set=block_size=8"
+# Nothing is left for the plan to choose. The cache is too small for all that could hit.
+_FIXED = "--kv_cache_memory_bytes=256MiB", "--max_step_time=5x", "--max_batch_size=256"
+_FIXED += ("--max_num_tokens=2048",)
+_SLO = "--slo=ttft_p95=1.5s,tpot_p95=100ms"
+_AGENTS = "--num-sessions=40", "--num-turns=5", "--system-len=256", "--input-mean=64"
+_AGENTS += "--output-mean=16", "--pause-mean=500"
+_SHOWN = "ttft_p50", "ttft_p95", "e2e_p50", "e2e_p95"
+
+
+@dataclass
+class Case:
+    name: str
+    flags: tuple[str, ...]
+    is_trace: bool = True  # which keeps its own arrivals, sped up
+    replicas: int = 1
+    saturation: float = 0  # as a rate, or as a speed
+
+    def at(self, load: float) -> str:
+        return f"--time_scale={1 / load}" if self.is_trace else f"--request_rate={load}"
+
+
+class Bench:
+    def __init__(self, model: str, folder: Path) -> None:
+        self._model, self._folder = model, folder
+
+    def _report(self, *arguments: object) -> Any:
+        (path := self._folder / "report.json").unlink(missing_ok=True)
+        command = bench_command(self._model, *arguments, f"--report_json={path}")
+        done = subprocess.run(command, capture_output=True, text=True)
+        if not path.exists():  # missing an objective is an error too, but leaves a report
+            raise SystemExit(done.stderr)
+        return json.loads(path.read_text())
+
+    def _own(self, case: Case) -> list[str]:
+        """Two replicas have a core each."""
+        return [*_TIMED, *["--num_threads=1"] * (case.replicas > 1)]
+
+    def _serving(self, case: Case) -> Any:
+        flags = *self._own(case), *_FIXED, f"--data_parallel_size={case.replicas}"
+        return running(*tierline_server(self._model, *flags))
+
+    def calibrate(self, case: Case) -> None:
+        output = f"--output={self._folder}/{case.replicas}.json"
+        command = bench_command(self._model, "calibrate", *self._own(case), output)
+        subprocess.run(command, check=True, capture_output=True)
+
+    def saturation(self, case: Case) -> float:
+        """The load that the server gets through when all of the workload is there at once."""
+        with self._serving(case) as server:
+            flags = *case.flags, f"--endpoint={server.url}", "--streaming", "--arrivals=closed"
+            report = self._report("throughput", *flags)
+        seconds = report["performance"]["total_latency_ms"] / 1000
+        if not case.is_trace:
+            return float(report["dataset"]["num_conversations"] / seconds)
+        planned = self.plan(case, 1)["plan"]["prediction"]
+        return float(report["request_info"]["num_requests"] / seconds / planned["requests_s"])
+
+    def plan(self, case: Case, load: float, *flags: str) -> Any:
+        fleet = f"--replicas={case.replicas}", "--policy=cache_aware", "--remote_cache_size=0"
+        calibration = f"--calibration={self._folder}/{case.replicas}.json"
+        given = *case.flags, case.at(load), _SLO, *_FIXED, *fleet, calibration
+        return self._report("plan-capacity", *given, *flags)
+
+    def find_rate(self, case: Case) -> float:
+        search = (
+            f"--search={'speed' if case.is_trace else 'rate'}",
+            f"--start={case.saturation / 2}",
+        )
+        with self._serving(case) as server:
+            report = self._report(
+                "find-rate", *case.flags, _SLO, *search, f"--endpoint={server.url}"
+            )
+        return float(report["highest_passing"] or 0)
+
+
+def _cases(mooncake: Path, azure: Path, agents: Path) -> list[Case]:
+    first = f"--dataset={mooncake}", "--num_requests=200", "--length_scale=0.015625"
+    second = f"--dataset={azure}", "--num_requests=200", "--length_scale=0.0625"
+    return [
+        Case("Mooncake", first),
+        Case("Azure", second),
+        Case("Agents", (f"--dataset={agents}",), is_trace=False),
+        Case("Mooncake, two replicas", first, replicas=2),
+    ]
+
+
+@click.command()
+@click.argument("mooncake", type=click.Path(path_type=Path, exists=True))
+@click.argument("azure", type=click.Path(path_type=Path, exists=True))
+@click.option("--rounds", default=3)
+@click.option("--find-rate/--no-find-rate", default=True)
+def main(mooncake: Path, azure: Path, rounds: int, find_rate: bool) -> None:
+    model = str(Checkpoint(DEFAULT_MODEL).folder)
+    pairs = defaultdict[tuple[str, str, str], list[tuple[float, float]]](list)
+
+    def note(key: tuple[str, str, str], predicted: float, measured: float) -> None:
+        pairs[key].append((predicted, measured))
+        click.echo(f"{', '.join(key)}: {predicted:.4g} against {measured:.4g}", err=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        bench, agents = Bench(model, Path(folder)), Path(folder, "agents.jsonl")
+        making = bench_command(model, "prepare-dataset", f"--output={agents}", "agent", *_AGENTS)
+        subprocess.run(making, check=True, capture_output=True)
+        cases = _cases(mooncake, azure, agents)
+        for _ in range(rounds):
+            for before, case in zip([None, *cases], cases, strict=False):
+                if not before or before.replicas != case.replicas:
+                    bench.calibrate(case)
+                case.saturation = case.saturation or bench.saturation(case)
+                for share in 0.5, 0.8:
+                    report = bench.plan(case, load := share * case.saturation, "--verify")
+                    both = [report["verification"][key] for key in ("predicted", "measured")]
+                    row = case.name, f"{share:.0%}"
+                    note((*row, "hits (%)"), *(100 * one["cache_hit_rate"] for one in both))
+                    for name in _SHOWN:
+                        note((*row, f"{name} (ms)"), *(one["percentiles_ms"][name] for one in both))
+                if find_rate and case.replicas == 1:
+                    highest = (report["limit"]["highest_passing"] or 0) * (
+                        load if case.is_trace else 1
+                    )
+                    note((case.name, "", "highest load"), highest, bench.find_rate(case))
+    print("| Workload | Load | Figure | Predicted | Measured | Error |\n|---|---|---|---|---|---|")
+    for key, values in pairs.items():
+        predicted, measured = map(median, zip(*values, strict=True))
+        error = f"{predicted / measured - 1:+.0%}" if measured else ""
+        error = f"{predicted - measured:+.1f} points" if "hits" in key[2] else error
+        print("|", " | ".join([*key, f"{predicted:.4g}", f"{measured:.4g}", error]), "|")
+
+
+if __name__ == "__main__":
+    main()

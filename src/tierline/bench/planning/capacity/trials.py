@@ -1,0 +1,99 @@
+"""Simulates a setup under a load, and judges it as a real run would be judged."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from tierline.bench.planning.capacity.demand import Demand
+from tierline.bench.planning.capacity.space import Setup, Space
+from tierline.bench.planning.simulated import Simulated, simulate
+from tierline.bench.reports.metrics import Measurement, ratio, summarise
+from tierline.bench.reports.overload import conversation_spans, is_overloaded
+from tierline.bench.reports.slo import LostCause, slo_sections
+
+logger = logging.getLogger(__name__)
+
+_FAR = 10  # a simulation is given up once it is sure to miss an objective by this factor
+_TIMES = {"ttft": "time_to_first_token", "tpot": "time_per_output_token", "e2e": "latency"}
+PERCENTILES = "p50", "p95", "p99"
+
+
+@dataclass(frozen=True)
+class Trial:
+    setup: Setup
+    load: float
+    prediction: dict[str, Any] | None  # None if it was given up
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.prediction and self.prediction["objectives"]["passed"])
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each objective's value over its limit."""
+        each = self.prediction["objectives"]["each"] if self.prediction else {}
+        return {name: one["value_ms"] / one["limit_ms"] for name, one in each.items()}
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Lower is better."""
+        return not self.passed, max(self.shares.values(), default=math.inf)
+
+
+def _percentiles(done: list[Measurement]) -> dict[str, float | None]:
+    each = {
+        name: summarise((getattr(m, time) for m in done), 1e-6) for name, time in _TIMES.items()
+    }
+    return {f"{name}_{q}": values[q] for name, values in each.items() for q in PERCENTILES}
+
+
+def _prediction(
+    run: Simulated, slo: Mapping[str, float], overloaded: bool | None
+) -> dict[str, Any]:
+    done, seconds = run.results.measurements, (run.results.wall_time or 1) / 1e9
+    inputs = sum(m.input_tokens for m in done)
+    return {
+        **slo_sections(run.results, slo, not overloaded),
+        "overloaded": overloaded,
+        "percentiles_ms": _percentiles(done),
+        "cache_hit_rate": ratio(sum(m.cached_tokens for m in done), inputs),
+        "hit_tokens": run.hit_tokens,
+        "requests_s": len(done) / seconds,
+        "input_tok_s": inputs / seconds,
+        "output_tok_s": sum(m.output_tokens for m in done) / seconds,
+        "busy_share": run.busy_share,
+        "decode_share": run.decode_share,
+        "preemptions": run.preemptions,
+    }
+
+
+class Trials:
+    def __init__(self, space: Space, demand: Demand, slo: Mapping[str, float]) -> None:
+        self.space, self.demand, self._slo = space, demand, slo
+        self.tried: list[Trial] = []
+        self._cached = cache(self._noted)
+
+    def of(self, setup: Setup, load: float | None = None) -> Trial:
+        return self._cached(setup, load or self.demand.load)
+
+    def whole(self, setup: Setup, load: float, shares_disk: bool = False) -> Trial:
+        """However far it is from its objectives."""
+        return self._run(setup, load, math.inf, shares_disk)
+
+    def _noted(self, setup: Setup, load: float) -> Trial:
+        self.tried.append(trial := self._run(setup, load, _FAR))
+        logger.debug("%s at a load of %g: %s", setup, load, trial.shares or "given up")
+        return trial
+
+    def _run(self, setup: Setup, load: float, far: float, shares_disk: bool = False) -> Trial:
+        samples, sending = self.demand.at(load)
+        layout = replace(self.space.layout_of(setup), shares_disk=shares_disk)
+        run = simulate(layout, samples, sending, LostCause(self._slo, len(samples), far))
+        if not run.is_whole:
+            return Trial(setup, load, None)
+        spans = conversation_spans(run.results.measurements, samples)
+        overloaded = None if sending.arrivals == "closed" else is_overloaded(spans)
+        return Trial(setup, load, _prediction(run, self._slo, overloaded))
