@@ -120,9 +120,8 @@ def main(mooncake: Path, azure: Path, rounds: int, find_rate: bool) -> None:
         subprocess.run(making, check=True, capture_output=True)
         cases = _cases(mooncake, azure, agents)
         for _ in range(rounds):
-            for before, case in zip([None, *cases], cases, strict=False):
-                if not before or before.replicas != case.replicas:
-                    bench.calibrate(case)
+            for case in cases:
+                bench.calibrate(case)
                 case.saturation = case.saturation or bench.saturation(case)
                 for share in 0.5, 0.8:
                     report = bench.plan(case, load := share * case.saturation, "--verify")

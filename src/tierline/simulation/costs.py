@@ -78,7 +78,8 @@ class Costs:
 
     step: StepCosts
     request: float = 0  # for the server to take one in and to end it
-    streamed_token: float = 0  # for the server to send one
+    streamed_step: float = 0  # for the server to wake up and send a step's tokens
+    streamed_token: float = 0  # and for each of them
     host_block: float = 0  # to swap it with one of the first tier
     disk_block: float = 0  # to load it
     store_write: float = 0  # what writing a block in the background takes from the steps

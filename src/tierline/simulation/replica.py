@@ -151,7 +151,8 @@ class Replica:
 
     def _seconds(self, pieces: Iterable[Piece]) -> float:
         work = self._attention.work_of(pieces)
-        return self._costs.step.seconds(work) + self._costs.streamed_token * work.samples
+        streaming = self._costs.streamed_step + self._costs.streamed_token * work.samples
+        return self._costs.step.seconds(work) + streaming * bool(work.samples)
 
     def _start_stretch(self, step: _Step, now: int) -> None:
         if not self._engine.takes_stretches:

@@ -35,7 +35,7 @@ class ConcurrentPredictor:
     def use(self, steps: StepCosts, rates: Rates) -> None:
         blocks = rates.host_block, rates.disk_block, rates.disk_write
         tables = len(self._sizing.groups.tables)
-        self._costs = Costs(steps, 0, 0, *(seconds / tables for seconds in blocks))
+        self._costs = Costs(steps, 0, 0, 0, *(seconds / tables for seconds in blocks))
         self._simulated.cache_clear()
 
     def _simulate(self, tiers: TierBlocks, reuses: bool = True) -> Simulated:

@@ -22,11 +22,17 @@ _FLUSH_SECONDS = 30
 GREEDY = SamplingParams(temperature=0, end_id=-1, detokenize=False)
 
 
-def fit(terms: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
-    """Least squares of the relative errors. A term that comes out negative is left out."""
-    rows = np.array(terms) / np.array(seconds)[:, None]
+def fit(
+    terms: Sequence[Sequence[float]], seconds: Sequence[float], usual: Sequence[float] = ()
+) -> list[float]:
+    """Least squares of the errors relative to `usual`, or else to the times themselves.
+
+    A term that comes out negative is left out.
+    """
+    scales = np.array(usual or seconds)
+    rows, targets = np.array(terms) / scales[:, None], np.array(seconds) / scales
     kept, costs = list(range(rows.shape[1])), np.zeros(rows.shape[1])
-    while (fitted := np.linalg.lstsq(rows[:, kept], np.ones(len(rows)), rcond=None)[0]).min() < 0:
+    while (fitted := np.linalg.lstsq(rows[:, kept], targets, rcond=None)[0]).min() < 0:
         del kept[fitted.argmin()]
     costs[kept] = fitted
     return list(map(float, costs))

@@ -1,11 +1,12 @@
 """Times a real engine's steps in many shapes, none taken from a workload, and fits their costs."""
 
 import math
+import random
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, pairwise
-from statistics import fmean
+
+import numpy as np
 
 from tierline.bench.planning.probes import Prober, fit, rounds
 from tierline.bench.workloads.sample import Sample
@@ -18,19 +19,20 @@ from tierline.config.names import (
     REMOTE_URL,
 )
 from tierline.config.resolve import Configuration, from_mapping, resolve
-from tierline.runtime import Model, Runtime, StepRecord
+from tierline.runtime import Model, Runtime, StepRecord, would_use_gpu
 from tierline.simulation.costs import Attention, Curve, StepCosts, Work
 
 _PROBING_SECONDS = 25
 _LONGEST_STEP_SECONDS = 1.5  # larger steps are extrapolated
 _CONTEXT_SECONDS = 3  # to compute the long prompt, and as much for the shorter ones together
-_LONGEST_CONTEXT, _SHORTER_CONTEXTS = 16384, 8
-_DECODE_STEPS = 3
+_LONGEST_CONTEXT, _SHORTER_CONTEXTS = 8192, 8
+_LEAST_BLOCKS = 512
+_DECODE_STEPS, _STEPS_IN_CONTEXT = 3, 6
 _CHUNKS = 8, 32, 128
 _PLANNED = (
     CACHE_BYTES, MAX_TOKENS, HOST_BYTES, DISK_BYTES, DISK_PATH, REMOTE_URL, "max_batch_size",
-    "max_num_tokens", "max_step_time", "long_prefill_token_threshold", "enable_chunked_prefill",
-    "kv_cache_config.enable_block_reuse", "deploy",
+    "max_seq_len", "max_num_tokens", "max_step_time", "long_prefill_token_threshold",
+    "enable_chunked_prefill", "kv_cache_config.enable_block_reuse", "deploy",
 )  # fmt: skip
 
 
@@ -64,7 +66,9 @@ def fit_steps(works: Sequence[Work], seconds: Sequence[float]) -> StepCosts:
         (1, *_segments(tokens, work.tokens), *_segments(samples, work.samples), *work[2:])
         for work in works
     ]
-    start, *slopes, decode, prefill, pairs = fit(terms, seconds)
+    # Weighing a step by its own time would favour the quick ones, so a first fit gives the weights.
+    usual = np.array(terms) @ fit(terms, seconds)
+    start, *slopes, decode, prefill, pairs = fit(terms, seconds, usual.clip(min(seconds)).tolist())
     by_tokens, by_samples = slopes[: len(tokens) - 1], slopes[len(tokens) - 1 :]
     curves = _curve(tokens, start, by_tokens), _curve(samples, 0, by_samples)
     return StepCosts(*curves, decode, prefill, pairs)
@@ -75,13 +79,14 @@ class _Timer:
         self._loaded, self._prober = runtime.loaded, Prober(runtime)
         self._attention = Attention(runtime.loaded.primary_tier.groups)
         self._names = count()
-        self.seconds = defaultdict[Work, list[float]](list)
+        self._random = random.Random(0)
+        self.steps: list[tuple[Work, float]] = []
         runtime.observe_steps(self._observe)
 
     def _observe(self, step: StepRecord) -> None:
         pieces = ((span.position, len(span.tokens), span.samples) for span in step.spans)
         work, seconds = self._attention.work_of(pieces), (step.ended_ns - step.started_ns) / 1e9
-        self.seconds[work].append(seconds)
+        self.steps.append((work, seconds))
 
     def _timed(self, samples: Sequence[Sample]) -> float:
         started = time.perf_counter()
@@ -102,7 +107,7 @@ class _Timer:
     def explore(self) -> None:
         """Finds the sizes that are quick enough to time, and fills the cache with contexts."""
         settings, tier = self._loaded.settings, self._loaded.primary_tier
-        longest = self._loaded.max_seq_len - _DECODE_STEPS
+        longest = self._loaded.max_seq_len - _STEPS_IN_CONTEXT
         self._lengths, self._sizes, speed = list[int](), list[int](), 0.0
         for length in _doublings(min(settings.max_num_tokens, longest)):
             self._lengths.append(length)
@@ -116,25 +121,32 @@ class _Timer:
                 break
         size, self._chunks = tier.block_tokens, [n for n in _CHUNKS if 4 * n <= longest]
         tokens = min(speed * _CONTEXT_SECONDS, _LONGEST_CONTEXT, tier.tokens / 4)
-        lengths = [tokens, *[tokens / _SHORTER_CONTEXTS] * _SHORTER_CONTEXTS]
+        lengths = [tokens / 2**halvings for halvings in range(1 + _SHORTER_CONTEXTS)]
         room = (longest - max(self._chunks, default=1)) // size
         blocks = (min(max(1, int(length) // size), room) for length in lengths)
         self._contexts = [self._prompt(number * size or 1)[0] for number in blocks]
         for context in self._contexts:
             self._timed([self._after(context, 1, 1)])
 
+    def _up_to(self, most: int) -> int:
+        """Powers of two fill the kernels' tiles, so they alone would look too quick."""
+        return self._random.randint(most // 2 + 1, most)
+
     def probes(self) -> Iterator[list[Sample]]:
-        yield from map(self._prompt, self._lengths)
-        yield from map(self._batch, self._sizes)
-        long, *shorter = self._contexts
-        for contexts in [long], shorter[:1], shorter[:3], shorter, self._contexts:
-            yield [self._after(context, 1, _DECODE_STEPS) for context in contexts]
+        yield from (self._prompt(self._up_to(length)) for length in self._lengths)
+        yield from (self._batch(self._up_to(size)) for size in self._sizes)
+        for size in 1, 1, 2, 3, self._up_to(6), len(self._contexts):
+            chosen = self._random.sample(self._contexts, size)
+            yield [self._after(context, 1, _STEPS_IN_CONTEXT) for context in chosen]
         for tokens in self._chunks:
-            yield from ([self._after(context, tokens, 1)] for context in (long, shorter[0]))
+            yield [self._after(self._contexts[0], self._up_to(tokens), 1)]
+            first, *others = self._random.sample(self._contexts, self._up_to(6))
+            decodes = (self._after(context, 1, 1) for context in others)
+            yield [*decodes, self._after(first, self._up_to(tokens), 1)]
 
     def measure(self) -> None:
         self.explore()
-        self.seconds.clear()  # those steps also touched memory for the first time
+        self.steps.clear()  # those steps also touched memory for the first time
         for _ in rounds(_PROBING_SECONDS):
             for samples in self.probes():
                 self._timed(samples)
@@ -143,10 +155,13 @@ class _Timer:
 def timing_engine(config: Configuration, model: Model) -> Runtime:
     """With the settings that decide its speed, and the defaults of those that a plan chooses."""
     kept = {name: value for name, value in config.given().items() if not name.startswith(_PLANNED)}
+    if not would_use_gpu(config.settings):
+        # A server writes to blocks that it has evicted, which is slower than writing to new ones.
+        size = config.settings.kv_cache_config.tokens_per_block
+        kept[MAX_TOKENS] = max(4 * _LONGEST_CONTEXT, _LEAST_BLOCKS * size)
     return Runtime(resolve(from_mapping(kept, "calibration")), model)
 
 
 def time_steps(runtime: Runtime) -> StepCosts:
     (timer := _Timer(runtime)).measure()
-    timed = dict(timer.seconds)
-    return fit_steps(list(timed), list(map(fmean, timed.values())))
+    return fit_steps(*zip(*timer.steps, strict=True))

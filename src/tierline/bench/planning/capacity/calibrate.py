@@ -34,7 +34,7 @@ from tierline.simulation.costs import Costs, Work
 logger = logging.getLogger(__name__)
 
 _TIER_PROBE, _TIER_OUTPUT, _WRITING_SECONDS = 256, 4, 5
-_STREAMS, _STREAMED_TOKENS, _SERVER_SECONDS = 8, 17, 8
+_STREAMS, _STREAMED_TOKENS, _SERVER_SECONDS = 8, 17, 10
 _PROCESS_BYTES = GIB  # of a rank beside its weights, its steps and its cache, with some to spare
 
 
@@ -45,8 +45,8 @@ def _machine(loaded: Loaded, memory: int) -> Machine:
     return Machine(machine.processor_name(), loaded.settings.num_threads or 1, memory, base, *gpu)
 
 
-def _server_costs(url: str, name: str, model: Model) -> tuple[float, float]:
-    """Of a request, and of streaming a token. Each is a difference between neighbouring runs."""
+def _server_costs(url: str, name: str, model: Model) -> tuple[float, float, float]:
+    """Of a request, and of streaming a step and a token, from differences between adjacent runs."""
     from tierline.bench.targets.endpoint.client import EndpointLoad, Server  # slow to import
 
     server = Server(Address.of(url, None), name, DEFAULT_TIMEOUT)
@@ -62,12 +62,16 @@ def _server_costs(url: str, name: str, model: Model) -> tuple[float, float]:
             raise EngineError(f"calibration failed: {min(results.failures.values()).message}")
         return (results.wall_time or 0) / 1e9
 
-    requests, tokens, batch = [], [], [_STREAMED_TOKENS] * _STREAMS
+    requests, streams = [], {1: list[float](), _STREAMS: list[float]()}
     for _ in rounds(_SERVER_SECONDS):
+        for count, extras in streams.items():
+            batch = [_STREAMED_TOKENS] * count
+            extras.append((seconds(batch, True) - seconds(batch, False)) / _STREAMED_TOKENS)
         step = (seconds([_STREAMED_TOKENS], False) - seconds([1], False)) / (_STREAMED_TOKENS - 1)
         requests.append(seconds([1], True) - step)
-        tokens.append((seconds(batch, True) - seconds(batch, False)) / sum(batch))
-    return max(0, median(requests)), max(0, median(tokens))
+    one, many = (max(0, median(extras)) for extras in streams.values())
+    token = max(0, many - one) / (_STREAMS - 1)
+    return max(0, median(requests)), max(0, one - token), token
 
 
 def calibrate(config: Configuration, name: str) -> Calibration:
@@ -88,9 +92,9 @@ def calibrate(config: Configuration, name: str) -> Calibration:
         del prober
         gc.collect()
         with serving(loaded.config.given() | {"served_model_name": "probe"}) as url:
-            request, token = _server_costs(url, "probe", model)
+            server = _server_costs(url, "probe", model)
     tables = len(sizing.groups.tables)  # the probes count a block in each of them as one
-    costs = Costs(step, request, token, host / tables, disk / tables, write / tables)
+    costs = Costs(step, *server, host / tables, disk / tables, write / tables)
     settings = {setting: config.value(setting) for setting in TIMED_SETTINGS}
     settings["backend"] = loaded.settings.backend
     settings["num_threads"] = loaded.settings.num_threads
