@@ -138,6 +138,7 @@ def test_the_tables_cover_every_setting_but_our_own_and_vllms():
         "override_generation_config",
         "tool_call_parser",
         "compute_precision",
+        "deploy",
         "download_dir",
         "enforce_eager",
         "gpu_memory_utilization",

@@ -88,6 +88,12 @@ def test_replicas_behind_one_port_share_a_store_and_the_benchmark_sees_them(
     assert job.wait() == 0 and job.leaves_no_orphans()
 
 
+def test_a_policy_needs_a_router(tierline, tiny):
+    assert (
+        "needs --data_parallel_size" in tierline("serve", tiny, "--router-policy=round_robin").err
+    )
+
+
 def test_a_replica_that_fails_ends_them_all(tiny, start):
     job = start(*serve(tiny, "-dp", "2", "--max-model-len=1M"))
     assert job.wait() == 2 and "replica" in job.output.splitlines()[-1] and job.leaves_no_orphans()

@@ -217,3 +217,38 @@ def test_costs_are_fitted_and_never_negative():
 def test_any_timings_can_be_fitted(seconds):
     costs = fit([(1, n, n * n / 2) for n in (7, 29, 116, 232, 464)[: len(seconds)]], seconds)
     assert min(costs) >= 0 < max(costs)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_the_hits_under_concurrency_are_the_real_engines(plan, tierline, tmp_path, family):
+    model, rows = write_config(tmp_path / "model", **FAMILIES[family]), write_rows(chats(120))
+    flags = "--trace_block_size=64", "--concurrency=12", "--load_format=dummy"
+    flags += "--set=kv_cache_config.max_tokens=3072", "--max_num_tokens=256"
+    predicted = plan(rows, *flags, "--blocks=1", model=model).report
+    tierline(
+        "bench", "-m", model, "throughput", f"--dataset={rows}", *flags, "--report_json=r.json"
+    )
+    measured = json.loads(Path("r.json").read_text())["request_info"]["cache_hit_rate"]
+    assert predicted["current"]["predicted_hit_rate"] == pytest.approx(measured, abs=0.002)
+    assert predicted["capacities"][0]["predicted_hit_rate"] is None
+    alone = plan(rows, *flags, "--concurrency=1", model=model).report
+    assert abs(alone["current"]["predicted_hit_rate"] - measured) > 0.01
+    assert alone["hit_curve"][-1]["total_blocks"] == predicted["hit_curve"][-1]["total_blocks"]
+
+
+def test_a_concurrent_plan_is_verified_at_its_concurrency(plan):
+    flags = "--trace_block_size=64", "--concurrency=6", "--verify", "--report_html=page.html"
+    report = plan(write_rows(chats(60)), *flags, *SMALL).report
+    chosen = report["recommended"]
+    assert report["concurrency"] == 6 and chosen["predicted_seconds"] > 0
+    assert chosen["measured_hit_rate"] == pytest.approx(chosen["predicted_hit_rate"], abs=0.01)
+    assert chosen["predicted_hit_rate"] >= 0.95 * report["best_hit_rate"]
+
+
+def test_the_first_tier_shrinks_to_what_is_enough_for_the_open_requests(plan):
+    rows = write_rows([trace_row(120, 8, [1])] * 20)
+    one, eight = (plan(rows, "--trace_block_size=64", f"--concurrency={n}").report for n in (1, 8))
+    for report, blocks in (one, 4), (eight, 32):
+        size = report["recommended"]["settings"]["kv_cache_config.cpu_kvcache_space_bytes"]
+        assert size == report["enough"]["primary_bytes"] == blocks * 32 * TOKEN_BYTES
+        assert report["recommended"]["predicted_hit_rate"] == report["best_hit_rate"]

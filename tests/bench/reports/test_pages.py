@@ -88,3 +88,12 @@ def test_a_plan(hostile, look):
     )
     text, charts = look()
     assert charts == {"Hit curve": 5, "Run time": 2} and "cpu_kvcache_space_bytes" in text
+
+
+def test_a_capacity_plan(hostile, look):
+    calibration = Path(__file__).parents[1] / "planning/calibration_v1.json"
+    flags = "--request_rate=4", "--slo=ttft_p90=1s,tpot_p90=50ms", "--prices=replica=1"
+    assert hostile("plan-capacity", f"--calibration={calibration}", *flags).status == 0
+    text, charts = look()
+    assert charts.pop("Cost frontier") >= 4 and HOSTILE in text and "Per million tokens" in text
+    assert charts == {"ttft_p90 against load": 3, "tpot_p90 against load": 3}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tierline.bench.planning.capacity.space import TIERS, Setup
 from tierline.bench.planning.capacity.trials import Trial, Trials
+from tierline.bench.planning.tiers import ladder
 from tierline.bench.studies import find_rate
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ _PRECISION = 0.03  # of the highest load
 _MOST_LOAD = 64  # times the one that is planned for
 _WORTH_LIFTING = 1.1  # a limit binds if this much more load passes without it
 _SELDOM_BUSY = 0.25
+_FEW_HITS = 0.005  # of those in all tiers
+_COUNTS_TO_A_DOUBLING = 4  # of replicas beyond the fewest
 
 
 class Limit(NamedTuple):
@@ -44,16 +47,30 @@ class Search:
         if not ample.passed:
             return ample
         best, space = self._shrunk(ample.setup), self._space
-        for replicas in range(ample.setup.replicas + 1, space.replicas.stop):
-            if space.price_of(space.setup(0)._replace(replicas=replicas)) >= self._price(best):
+        fewest, most = ample.setup.replicas, space.replicas[-1]
+        for count in ladder(fewest, most, _COUNTS_TO_A_DOUBLING)[1:]:
+            if space.price_of(space.setup(0)._replace(replicas=count)) >= self._price(best):
                 break
-            more = self._tuned(ample.setup._replace(replicas=replicas), ["policy"])
-            if not (
-                more.passed and self._price(more := self._shrunk(more.setup)) < self._price(best)
-            ):
-                break
-            best = more
+            if (more := self._with_replicas(ample.setup, count)).passed:
+                best = min(best, self._shrunk(more.setup), key=self._price)
         return best
+
+    def _judged(self, setup: Setup) -> Trial:
+        """Without a lower tier that is hardly ever hit, since that could pass only by luck."""
+        trial = self._trials.of(setup)
+        hits = trial.prediction["hit_tokens"] if trial.prediction else {}
+        for tier in hits:
+            is_optional = getattr(setup, tier) and not self._space.sizes[tier][0]
+            if is_optional and hits[tier] <= _FEW_HITS * sum(hits.values()):
+                return self._judged(_with(setup, tier, 0))
+        return trial
+
+    def _with_replicas(self, setup: Setup, count: int) -> Trial:
+        """And with ample tiers."""
+        sizes: dict[str, Any] = {tier: self._space.sizes[tier][-1] for tier in TIERS}
+        trial = self._tuned(setup._replace(replicas=count, **sizes), ["policy"])
+        logger.info("Replicas: %d %s", count, "pass" if trial.passed else "fail")
+        return trial
 
     def _price(self, trial: Trial) -> float:
         return self._space.price_of(trial.setup)
@@ -62,22 +79,16 @@ class Search:
         """Changes one choice after another, keeping what helps, until it passes."""
         # Writing to a store takes time, so a setup may do better without one.
         stores = {tier: tuple(self._space.sizes[tier][:1]) for tier in ("remote", "disk")}
-        best, choices = self._trials.of(setup), self._space.choices | stores
+        best, choices = self._judged(setup), self._space.choices | stores
         for name in names or choices:
             for value in choices[name] if name != "policy" or setup.replicas > 1 else ():
                 if best.passed:
                     return best
-                best = min(best, self._trials.of(_with(best.setup, name, value)), key=_RANK)
+                best = min(best, self._judged(_with(best.setup, name, value)), key=_RANK)
         return best
 
     def _fewest_replicas(self) -> Trial:
-        counts = self._space.replicas
-
-        def with_replicas(setup: Setup, count: int) -> Trial:
-            trial = self._tuned(setup._replace(replicas=count), ["policy"])
-            logger.info("Replicas: %d %s", count, "pass" if trial.passed else "fail")
-            return trial
-
+        counts, with_replicas = self._space.replicas, self._with_replicas
         best, too_few = with_replicas(self._space.setup(-1), counts[0]), counts[0] - 1
         while not best.passed and best.setup.replicas < counts[-1]:
             too_few = best.setup.replicas
@@ -92,15 +103,14 @@ class Search:
                 )
             if too_few not in counts:
                 break
-            logger.info("Trying other limits with %d", too_few)
-            if not (fewer := self._tuned(best.setup._replace(replicas=too_few))).passed:
+            if not (fewer := self._tuned(with_replicas(best.setup, too_few).setup)).passed:
                 break
             best, too_few = fewer, counts[0] - 1
         return best
 
     def _shrunk(self, ample: Setup) -> Trial:
         """The tier that is shrunk first gives way to the others, so prices try both ends."""
-        logger.info("Sizing the tiers of %d", ample.replicas)
+        logger.info("Replicas: %d, sizing the tiers", ample.replicas)
         found = []
         for order in [TIERS, TIERS[::-1]] if self._space.prices else [TIERS]:
             setup = ample
@@ -113,10 +123,10 @@ class Search:
         sizes = [size for size in self._space.sizes[tier] if size <= getattr(passing, tier)]
 
         def passes(size: int) -> bool:
-            return self._trials.of(_with(passing, tier, size)).passed
+            return self._judged(_with(passing, tier, size)).passed
 
         index = 0 if passes(sizes[0]) else bisect_left(sizes, True, 1, len(sizes) - 1, key=passes)
-        return _with(passing, tier, sizes[index])
+        return self._judged(_with(passing, tier, sizes[index])).setup
 
     def limit_of(self, chosen: Trial) -> Limit:
         demand, found = self._trials.demand, list[Trial]()
