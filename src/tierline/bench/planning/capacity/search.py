@@ -122,11 +122,14 @@ class Search:
     def _least(self, passing: Setup, tier: str) -> Setup:
         sizes = [size for size in self._space.sizes[tier] if size <= getattr(passing, tier)]
 
+        def with_size(size: int) -> Trial:
+            return self._tuned(_with(passing, tier, size), ["policy"])
+
         def passes(size: int) -> bool:
-            return self._judged(_with(passing, tier, size)).passed
+            return with_size(size).passed
 
         index = 0 if passes(sizes[0]) else bisect_left(sizes, True, 1, len(sizes) - 1, key=passes)
-        return self._judged(_with(passing, tier, sizes[index])).setup
+        return with_size(sizes[index]).setup
 
     def limit_of(self, chosen: Trial) -> Limit:
         demand, found = self._trials.demand, list[Trial]()

@@ -78,9 +78,9 @@ def _frontier(report: Values) -> Chart:
         trace("Fails", [p for p in points if not p["passed"]], **_marker("x", COLOURS[5], 7)),
         trace("Plan", [report["plan"]], **_marker("diamond", COLOURS[2], 14)),
     ]
-    caption = "Each point is a setup that was simulated at the plan's load."
+    caption = "Each point is a setup that was simulated at the plan's load, by its worst objective."
     x = axis("Cost per hour" if report["prices"] else "Replicas", rangemode="tozero")
-    y = axis("Worst latency, as a share of its limit", tickformat=".0%", rangemode="tozero")
+    y = axis("Latency over its limit", tickformat=".0%", rangemode="tozero")
     return Chart("Cost frontier", caption, traces, x, y, wide=True)
 
 
