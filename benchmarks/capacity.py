@@ -15,12 +15,11 @@ from benchmarks.servers import running, tierline_server
 from benchmarks.workloads import DEFAULT_MODEL, Checkpoint, bench_command
 
 _TIMED = "--quantization=int8", "--compute_precision=half", "--set=block_size=8"
-# Nothing is left for the plan to choose. The cache is too small for all that could hit.
+# Nothing is left for the plan to choose. The cache is small enough to evict.
 _FIXED = "--kv_cache_memory_bytes=256MiB", "--max_step_time=5x", "--max_batch_size=256"
 _FIXED += ("--max_num_tokens=2048",)
-_SLO = "--slo=ttft_p95=1.5s,tpot_p95=100ms"
-_AGENTS = "--num-sessions=40", "--num-turns=5", "--system-len=256", "--input-mean=64"
-_AGENTS += "--output-mean=16", "--pause-mean=500"
+_AGENTS = "--num-sessions=80", "--num-turns=4", "--system-len=256", "--input-mean=64"
+_AGENTS += "--output-mean=16", "--pause-mean=300"
 _SHOWN = "ttft_p50", "ttft_p95", "e2e_p50", "e2e_p95"
 
 
@@ -28,6 +27,7 @@ _SHOWN = "ttft_p50", "ttft_p95", "e2e_p50", "e2e_p95"
 class Case:
     name: str
     flags: tuple[str, ...]
+    slo: str  # one that is missed at some load above half of the saturation
     is_trace: bool = True  # which keeps its own arrivals, sped up
     replicas: int = 1
     saturation: float = 0  # as a rate, or as a speed
@@ -75,7 +75,7 @@ class Bench:
     def plan(self, case: Case, load: float, *flags: str) -> Any:
         fleet = f"--replicas={case.replicas}", "--policy=cache_aware", "--remote_cache_size=0"
         calibration = f"--calibration={self._folder}/{case.replicas}.json"
-        given = *case.flags, case.at(load), _SLO, *_FIXED, *fleet, calibration
+        given = *case.flags, case.at(load), f"--slo={case.slo}", *_FIXED, *fleet, calibration
         return self._report("plan-capacity", *given, *flags)
 
     def find_rate(self, case: Case) -> float:
@@ -85,7 +85,7 @@ class Bench:
         )
         with self._serving(case) as server:
             report = self._report(
-                "find-rate", *case.flags, _SLO, *search, f"--endpoint={server.url}"
+                "find-rate", *case.flags, f"--slo={case.slo}", *search, f"--endpoint={server.url}"
             )
         return float(report["highest_passing"] or 0)
 
@@ -94,10 +94,10 @@ def _cases(mooncake: Path, azure: Path, agents: Path) -> list[Case]:
     first = f"--dataset={mooncake}", "--num_requests=200", "--length_scale=0.015625"
     second = f"--dataset={azure}", "--num_requests=200", "--length_scale=0.0625"
     return [
-        Case("Mooncake", first),
-        Case("Azure", second),
-        Case("Agents", (f"--dataset={agents}",), is_trace=False),
-        Case("Mooncake, two replicas", first, replicas=2),
+        Case("Mooncake", first, "ttft_p95=2s"),
+        Case("Azure", second, "ttft_p95=1s"),
+        Case("Agents", (f"--dataset={agents}",), "ttft_p95=300ms", is_trace=False),
+        Case("Mooncake, two replicas", first, "ttft_p95=2s", replicas=2),
     ]
 
 

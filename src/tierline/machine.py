@@ -5,7 +5,8 @@ import ctypes
 import os
 import platform
 import resource
-from collections.abc import Collection, Iterator
+import signal
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,7 @@ from tierline.errors import InputError
 
 BIND_VARIABLE = "VLLM_CPU_OMP_THREADS_BIND"
 _ROOT = Path("/")
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 @dataclass(frozen=True)
@@ -172,3 +174,9 @@ def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def ending_with_parent() -> Callable[[], object]:
+    """A `preexec_fn` after which a child gets SIGTERM when this process dies, however it does."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)

@@ -124,6 +124,8 @@ def _start(benchmark: Benchmark, salt: str | None, scratch: bool) -> Run:
             " --arrivals closed would shorten that",
             workload.seconds / 60,
         )
+    if b.users and b.users > (sessions := len(conversations_of(workload.samples))):
+        logger.warning("The workload has only %d sessions, so other users stay idle", sessions)
     parsers = b.config.given().keys() & {"tool_call_parser", "reasoning_parser"}
     not_applied |= dict.fromkeys(sorted(parsers), "a benchmark does not read the model's replies")
     not_applied |= b.flags_not_applied | workload.flags_not_applied(b.shaping)

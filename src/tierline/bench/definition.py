@@ -100,7 +100,11 @@ class Benchmark:
 
     def fit(self, workload: Workload, context: int | None) -> Workload:
         given = self.config.settings.max_seq_len
-        if "trace_block_size" in workload.used and not self.endpoint:
+        if (
+            "trace_block_size" in workload.used
+            and (self.length_scale or 1) < 1
+            and not self.endpoint
+        ):
             self._warn_of_small_blocks(workload)
         return fitted(workload, given or context, "max_seq_len" if given else "the model's context")
 

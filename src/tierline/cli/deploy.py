@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import click
@@ -18,6 +18,7 @@ from tierline.cluster.kubernetes.manifest import PodOptions, lws_manifest
 from tierline.cluster.kubernetes.stack import Stack, StackOptions
 from tierline.cluster.launch.deployment import Deployment, Volume, slurm_script
 from tierline.config.deploy import ROUTER_POLICIES
+from tierline.config.names import DISK_PATH
 from tierline.config.remote_url import PASSWORD_VARIABLE, SECRET_VARIABLE
 from tierline.config.sizes import parse_size
 from tierline.errors import InputError, shown
@@ -235,8 +236,12 @@ def stack(
     **given: Any,
 ) -> None:
     """Kubernetes replicas of `tierline serve`, behind a router."""
-    planned, settings = read_plan(plan) if plan else ({}, [])
+    planned, settings = read_plan(plan) if plan else ({}, {})
     given |= {name: value for name, value in planned.items() if not was_given(name)}
+    if (folder := settings.get(DISK_PATH)) and not any(
+        PurePosixPath(folder).is_relative_to(mount.path) for mount in _volumes(volume)
+    ):
+        logger.warning("The plan's disk tier in %s is on no --volume", shown(folder, 200))
     own = {field.name: given.pop(field.name) for field in dataclasses.fields(StackOptions)}
     if (own["max_replicas"] or own["replicas"]) < own["replicas"]:
         raise InputError("--max-replicas is under --replicas")

@@ -1,6 +1,5 @@
 """Reads the file that `plan-capacity` writes, for `deploy stack --plan`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ from tierline.config.resolve import from_file, resolve
 from tierline.errors import InputError
 
 
-def read_plan(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """The values of `stack`'s flags, and flags for `serve`, since the file is not in the image."""
+def read_plan(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values of `stack`'s flags, and one replica's settings."""
     settings = resolve(assignments := from_file(path)).given()
     if not (block := settings.pop("deploy", None)):
         raise InputError(f"{path} has no deploy block; `tierline bench plan-capacity` writes one")
@@ -25,4 +24,4 @@ def read_plan(path: Path) -> tuple[dict[str, Any], list[str]]:
         raise InputError(f"{path}: deploy: {describe(failure)}") from None
     flags |= {name: str(flags[name]) for name in flags.keys() & {"memory", "cache_size"}}
     named = {assignment.name for assignment in assignments}  # not what the environment gives
-    return flags, [f"--set={k}={json.dumps(v)}" for k, v in settings.items() if k in named]
+    return flags, {name: value for name, value in settings.items() if name in named}

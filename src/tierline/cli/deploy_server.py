@@ -1,8 +1,9 @@
 """Reads from a deployed command where its server will answer, for Kubernetes' probes."""
 
+import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,7 +12,7 @@ import click
 
 from tierline.cli.serve import serve
 from tierline.cluster.kubernetes.manifest import Server
-from tierline.errors import InputError
+from tierline.errors import InputError, shown
 from tierline.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def find_server(
 
 
 def replica_command(
-    command: Sequence[str], has_cache: bool, planned: Sequence[str]
+    command: Sequence[str], has_cache: bool, planned: Mapping[str, Any]
 ) -> tuple[list[str], int]:
     """The command of a server that a router can reach, and its port. Its flags beat `planned`."""
     if (flags := _serve_flags(command)) is None:
@@ -106,7 +107,12 @@ def replica_command(
         raise InputError("the router has to reach the server; leave --host and --port 0 out")
     added = {"host": "0.0.0.0", "port": ServerOptions.port}
     words = [f"--{name}={value}" for name, value in added.items() if name not in flags]
-    start = _after_serve(command)
-    return [*command[:start], *planned, *command[start:], *words], flags.get(
+    model, start = flags.get("name", flags.get("model")), _after_serve(command)
+    if model and planned.get("model", model) != model:
+        logger.warning("The plan was made for %s", shown(planned["model"], 200))
+    # The plan's file is not in the image, so its settings become flags.
+    kept = (name for name in planned if not (model and name == "model"))
+    settings = [f"--set={name}={json.dumps(planned[name])}" for name in kept]
+    return [*command[:start], *settings, *command[start:], *words], flags.get(
         "port", ServerOptions.port
     )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tierline.runtime.cache_folder import CacheFolder as CacheFolder
     from tierline.runtime.cache_folder import scratch_tier as scratch_tier
     from tierline.runtime.cache_groups import CacheGroups as CacheGroups
+    from tierline.runtime.cache_sizing import model_seq_len as model_seq_len
     from tierline.runtime.defaults import preflight as preflight
     from tierline.runtime.defaults import with_machine_defaults as with_machine_defaults
     from tierline.runtime.defaults import would_use_gpu as would_use_gpu
@@ -55,6 +56,7 @@ _MODULES = {
     "preflight": "runtime.defaults",
     "with_machine_defaults": "runtime.defaults",
     "would_use_gpu": "runtime.defaults",
+    "model_seq_len": "runtime.cache_sizing",
     "CacheGroups": "runtime.cache_groups",
     "CacheFootprint": "runtime.footprint",
     # A disk tier's folder.

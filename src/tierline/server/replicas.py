@@ -1,12 +1,10 @@
 """Runs several servers on this host, each on its own cores or GPUs, behind vllm-router."""
 
 import contextlib
-import ctypes
 import importlib.util
 import ipaddress
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -29,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _FLUSH_SECONDS = 60  # for the stores' writes, once a replica's requests have ended
-_SET_PARENT_DEATH_SIGNAL = 1
 _NO_ORIGIN = "http://none.invalid"  # the router's default lets every page in
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -107,7 +104,6 @@ class _Children:
         self._named: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, name: str, arguments: Sequence[object], share: Share | None = None) -> None:
-        prctl = ctypes.CDLL(None).prctl
         with machine.bound_to(share.cpus if share else ()):
             self._named[name] = subprocess.Popen(
                 [sys.executable, "-P", "-m", *map(str, arguments)],
@@ -115,7 +111,7 @@ class _Children:
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr if share else subprocess.DEVNULL,
                 start_new_session=True,  # so that Ctrl-C reaches each once, through us
-                preexec_fn=lambda: prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM),
+                preexec_fn=machine.ending_with_parent(),
             )
 
     def watch(self, urls: Sequence[str] | None) -> None:

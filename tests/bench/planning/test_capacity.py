@@ -14,6 +14,7 @@ from tierline.config.resolve import from_file, from_text, resolve
 STORED = json.loads(Path(__file__).with_name("calibration_v1.json").read_text())
 SLO = "--slo=ttft_p95=600ms,tpot_p95=60ms"
 STEPS = "--max_batch_size=64", "--max_num_tokens=2048", "--max_step_time=5x"
+SHORT = "--max_seq_len=416"
 BLOCK, GIB = 32 * TOKEN_BYTES, 1 << 30
 
 
@@ -76,7 +77,7 @@ def test_lower_tiers_are_used_where_memory_is_short_and_they_save_replicas(plan)
 
 def test_prices_trade_replicas_against_memory(plan):
     write_rows(documents(shared=30))
-    load = "--request_rate=8", "--remote_cache_size=0", *STEPS
+    load = "--request_rate=8", "--remote_cache_size=0", SHORT, *STEPS
     cheap, dear = (plan(*load, f"--prices=replica=$2, memory={n}").report for n in (1, 10**5))
     assert cheap["plan"]["replicas"] < dear["plan"]["replicas"]
     assert cheap["plan"]["primary_bytes"] > dear["plan"]["primary_bytes"]
@@ -118,6 +119,27 @@ def test_the_limit_is_named(plan, rows, flags, objective, resource):
     assert done.status == 1 and not Path("plan.yaml").exists()
 
 
+def test_a_router_that_crowds_one_replica_is_the_limit(plan):
+    write_rows(documents(60, 1, 200))
+    fixed = "--replicas=8", "--policy=cache_aware", "--request_rate=4"
+    assert plan(*fixed, *STEPS, slo="--slo=tpot_p95=15ms").report["limit"]["resource"] == "policy"
+
+
+def test_a_load_that_ends_before_its_queue_can_show_does_not_pass(plan):
+    done = plan("--request_rate=1000", "--max_replicas=2", *STEPS, slo="--slo=ttft_p95=60s")
+    assert done.status == 1 and "too short to judge this load" in done.err
+    burst = plan("--time_scale=0", "--max_replicas=2", *STEPS, slo="--slo=ttft_p95=60s")
+    assert burst.status == 0 and "too short to tell" in burst.out
+
+
+def test_the_cache_holds_the_models_context_and_no_load_has_more_users_than_sessions(plan):
+    write_rows(documents(9))
+    whole, short = (plan("--users=4", *f, slo="--slo=e2e_p50=60s").report for f in ([], [SHORT]))
+    assert (whole["plan"]["max_seq_len"], whole["plan"]["primary_bytes"]) == (1024, 32 * BLOCK)
+    assert (short["plan"]["max_seq_len"], short["plan"]["primary_bytes"]) == (416, 13 * BLOCK)
+    assert whole["limit"]["highest_passing"] == 8
+
+
 def test_a_traces_own_times_are_the_load(plan):
     slow, fast = (plan(*STEPS, "--replicas=3", f"--time_scale={n}").report for n in (8, 4))
     assert slow["load"] == {"kind": "speed", "value": 1}
@@ -138,7 +160,7 @@ def test_a_gpu_is_planned_for_from_here(plan):
     assert written["kv_cache_config"].keys() == {"max_gpu_total_bytes", "host_cache_size"}
 
 
-def test_the_file_is_a_config_and_becomes_a_manifest(plan, tierline, bench):
+def test_the_file_is_a_config_and_becomes_a_manifest(plan, tierline, bench, caplog):
     chosen = plan("--request_rate=8", f"--max_memory={GIB + 30 * BLOCK}", *STEPS).plan
     run = bench("--config=plan.yaml", "--num_requests=1").report
     assert run["kv_cache"]["tiers"]["primary"]["bytes"] == chosen["primary_bytes"]
@@ -162,7 +184,14 @@ def test_the_file_is_a_config_and_becomes_a_manifest(plan, tierline, bench):
     assert resolve(one for text in texts for one in from_text(text)).settings == planned
     assert stack("--replicas=9")["tierline"]["replicas"] == 9
 
-    text = Path("plan.yaml").read_text()
+    text, disk = (
+        Path("plan.yaml").read_text(),
+        "disk_cache_path: /kv\n  disk_cache_size: 1GiB\n  cpu_",
+    )
+    Path("plan.yaml").write_text(text.replace("cpu_", disk))
+    other = tierline("deploy", "stack", "--plan=plan.yaml", "tierline", "serve", "other")
+    assert "--set=model" not in other.out and "The plan was made for" in caplog.text
+    assert "on no --volume" in caplog.text
     for broken, cause in (text.replace("version: 1", "version: 2"), "version"), ("{}", "no deploy"):
         Path("plan.yaml").write_text(broken)
         assert cause in tierline("deploy", "stack", "--plan=plan.yaml", "tierline", "serve").err
@@ -177,7 +206,15 @@ def test_the_file_is_a_config_and_becomes_a_manifest(plan, tierline, bench):
         (["--replicas=2", "--max_replicas=3"], STORED, "nothing to bound"),
         (["--prices=memory=1"], STORED, "a replica's price"),
         (["--prices=replica=1,gpu=2"], STORED, "'gpu=2' is not"),
-        (["--max_memory=1GiB"], STORED, "raise --max_memory"),
+        (["--max_memory=1GiB"], STORED, "a replica takes 1.00 GiB"),
+        (["--kv_cache_memory_bytes=8GiB"], STORED, "raise --max_memory"),
+        (["--kv_cache_memory_bytes=8KiB"], STORED, "the longest request needs"),
+        (["--quantization=none"], STORED, "the calibration was made with 'int8'"),
+        (["--max_seq_len=2000"], STORED, "the model's context is 1024"),
+        (["--users=151"], STORED, "only 150 sessions"),
+        (["--concurrency=2"], STORED, "would hold back"),
+        (["--disk_cache_path=kv"], STORED, "needs --max_disk_size"),
+        (["--remote_cache_size=1KiB"], STORED, "less than one block"),
         (["--disable_chunked_context", "--max_num_tokens=99"], STORED, "over max_num_tokens"),
         ([], changed(shape={"layers": 3}), "another model"),
         ([], {"kind": "plan"}, "not a calibration"),
@@ -214,7 +251,7 @@ def test_a_calibration_and_two_real_replicas_with_a_remote_tier(plan, tierline, 
 
     write_rows(documents(24, shared=3))
     fleet = "--replicas=2", "--policy=round_robin", "--remote_cache_size=64MiB", *STEPS
-    fleet += "--kv_cache_memory_bytes=1MiB", "--concurrency=1", "--verify"
+    fleet += "--kv_cache_memory_bytes=1MiB", "--users=1", "--verify"
     done = plan(*own, *fleet, slo="--slo=ttft_p50=60s", calibration=made)
     checked = done.report["verification"]
     assert done.status == 0 and checked["replicas"] == 2 and "Measured" in done.out

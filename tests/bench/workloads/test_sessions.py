@@ -141,3 +141,17 @@ def test_a_table_from_a_spreadsheet(tiny, tmp_path, delay):
     (path := tmp_path / "rows.csv").write_text(text)
     later = read_dataset(path, ModelInfo(Settings(model=tiny)), Shaping()).samples[1]
     assert (later.input_tokens, later.delay) == (83, 1.3005)
+
+
+def test_a_batch_files_body_is_read_for_every_route_and_its_idle_keys_are_named(bench, caplog):
+    said = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    bodies = {
+        "/v1/chat/completions": {"messages": said, "max_tokens": 3, "temperature": 1, "n": 4},
+        "/v1/responses": {"instructions": "Be brief", "input": "Hi", "max_output_tokens": 3},
+    }
+    digests = set()
+    for url, body in bodies.items():
+        rows = write_rows([{"custom_id": "a", "url": url, "body": body}])
+        digests.add(bench("--dataset", rows, "--users=2").report["dataset"]["digest"])
+    assert len(digests) == 1 and "only 1 sessions" in caplog.text
+    assert all(f"rows' {key} is not applied" in caplog.text for key in ("temperature", "n"))

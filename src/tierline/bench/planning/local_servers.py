@@ -16,6 +16,7 @@ from typing import Any
 
 from tierline.bench.planning.plan_report import settings_yaml
 from tierline.errors import EngineError, InputError
+from tierline.machine import ending_with_parent
 
 _LOOPBACK = "127.0.0.1"
 _STOPPING_SECONDS = 90
@@ -36,7 +37,12 @@ def _running(name: str, command: Sequence[object], is_ready: Callable[[], bool])
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         words = list(map(str, command))
         process = subprocess.Popen(
-            words, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            words,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=ending_with_parent(),
         )
         try:
             while not is_ready():

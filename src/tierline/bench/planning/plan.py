@@ -153,6 +153,7 @@ class _Planner:
                 "host_bytes": beyond * sizing.block_bytes,
                 "disk_bytes": sizing.disk_bytes(enough if beyond else 0),
             },
+            "longest_request": sizing.longest_request(chosen.primary),
             "current": predictor.predict(sizing.current),
             "recommended": predictor.predict(chosen) | {"settings": sizing.settings_for(chosen)},
             "calibration": rates and asdict(rates),

@@ -101,6 +101,7 @@ def plan_notes(report: Values) -> list[str]:
         "Trace hits: the share of the trace's blocks that a plain LRU cache finds",
         f"Predicted: the engine's share of prompt tokens, on the rows that fit, {count} at a time",
         f"The recommended first tier has room to run {count} at a time; see --concurrency",
+        f"It holds a request of up to {report['longest_request']:,} tokens; see --max_seq_len",
         *omissions(report),
     ]
     if not report["dataset"]["num_requests"]:

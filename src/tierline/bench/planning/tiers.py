@@ -101,6 +101,9 @@ class Sizing:
     def blocks_to_run(self, tokens: int) -> int:
         return -(-self.groups.blocks_to_run(tokens) // self._tables)
 
+    def longest_request(self, primary: int) -> int:
+        return self.groups.longest_request(primary * self._tables)
+
     def blocks_to_hold(self, tokens: int) -> int:
         """The most that a request has in the cache, counting what it has let go of."""
         states = self.groups.recurrent

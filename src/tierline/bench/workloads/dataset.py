@@ -24,6 +24,7 @@ from tierline.bench.workloads.text_rows import (
     from_table,
     messages_of,
     plain_prompt,
+    request_in,
     sharegpt_sample,
     stated_output,
     turn_samples,
@@ -128,7 +129,7 @@ class _Reader:
         for key, reason in _REFUSED_KEYS.items():
             if row.get(key):
                 raise InputError(f"{reason}; remove {key}")
-        workload, time = self.workload, None
+        workload, time, asked = self.workload, None, request_in(row)
         if row.get("turns"):
             outputs = stated_output(row, ["output_tokens"]) or self._output_len(DEFAULT_OUTPUT)
             kind, samples = "turns", turn_samples(row, place, self._prompts, outputs)
@@ -161,7 +162,9 @@ class _Reader:
             )
         if not samples:
             workload.skipped.append(Skipped(place, "it has no prompt or no output"))
-        self.not_applied |= {key: why for key, why in _NOT_APPLIED.items() if row.get(key)}
+        self.not_applied |= {key: why for key, why in _NOT_APPLIED.items() if asked.get(key)}
+        if asked.get("n") not in (None, "", 1, "1"):
+            self.not_applied["n"] = _NOT_APPLIED["top_p"]
         if samples and time is None and (column := time_column(tuple(row))) and row[column[0]]:
             self.not_applied[column[0]] = "only traces of lengths have arrival times"
         workload.format = kind if workload.format in ("", kind) else "mixed"
@@ -180,10 +183,7 @@ class _Reader:
 
     def _from_prompt(self, row: Row, place: str) -> tuple[str, Sample]:
         """With the name of its format."""
-        if isinstance(row, TableRow):
-            row = from_table(row)
-        elif "custom_id" in row and isinstance(row.get("body"), dict):  # of OpenAI's batch files
-            row = row["body"]
+        row = from_table(row) if isinstance(row, TableRow) else request_in(row)
         outputs = stated_output(row)
         is_own = isinstance(row.get("prompt"), str) or row.get("input_ids") or row.get("logits")
         if not is_own and (messages := messages_of(row)):

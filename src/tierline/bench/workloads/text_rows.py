@@ -44,6 +44,17 @@ def from_table(cells: TableRow) -> Row:
     return row
 
 
+def request_in(row: Row) -> Row:
+    """The body of a row of OpenAI's batch files, with chat's keys. Any other row is its own."""
+    if not ("custom_id" in row and isinstance(body := row.get("body"), dict)):
+        return row
+    if row.get("url") != "/v1/responses" or not (said := body.get("input")):
+        return body
+    system = [{"role": "system", "content": text}] if (text := body.get("instructions")) else []
+    messages = said if isinstance(said, list) else [{"role": "user", "content": said}]
+    return body | {"messages": [*system, *messages], "max_tokens": body.get("max_output_tokens")}
+
+
 def stated_output(row: Row, keys: Sequence[str] = _OUTPUT_KEYS) -> int | None:
     if (key := next((key for key in keys if row.get(key) not in (None, "")), None)) is None:
         return None

@@ -52,7 +52,7 @@ class Calibration:
         """With the settings that were timed. None of them may have been given otherwise."""
         given, defaults = config.given(), resolve([])
         for name, value in self.settings.items():
-            if given.get(name) not in (value, None, "auto"):
+            if given.get(name, value) not in (value, "auto"):
                 raise InputError(
                     f"{config.origin(name)}: {name} is {shown(given[name])}, but the calibration"
                     f" was made with {shown(value)}; leave it out, or calibrate again"
@@ -99,7 +99,7 @@ def read_calibration(path: Path) -> Calibration:
     if (version := values.get("schema_version")) != SCHEMA_VERSION:
         raise InputError(f"{path} has version {shown(version)}; upgrade Tierline to read it")
     try:
-        calibration = msgspec.convert(values, Calibration)
+        calibration = msgspec.convert(values, Calibration, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {error}") from None
     if problem := next(_problems(calibration), None):

@@ -1,5 +1,6 @@
 """The traffic that a plan is for, at its own load or at another."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from tierline.bench.definition import Benchmark
 from tierline.bench.load import Load
 from tierline.bench.planning.probes import GREEDY
 from tierline.bench.workloads.dataset import Workload
-from tierline.bench.workloads.sample import Sample
+from tierline.bench.workloads.sample import Sample, conversations_of
 from tierline.errors import InputError
 
 UNITS = {
@@ -24,6 +25,11 @@ class Demand:
     def __init__(self, benchmark: Benchmark, workload: Workload) -> None:
         self._benchmark, self.workload = benchmark, workload
         given = benchmark.load(GREEDY, workload)
+        if given.concurrency and given.arrivals != "closed":
+            raise InputError(
+                "--concurrency would hold back the timed arrivals; leave it out, or make it the"
+                " load with --arrivals closed"
+            )
         if given.arrivals == "trace":
             self.kind, self.load = "speed", 1.0
         elif given.request_rate:
@@ -35,10 +41,16 @@ class Demand:
                 "a plan needs a load: --request_rate, --users, --concurrency, or a trace with times"
             )
         self.is_count = self.kind in ("users", "concurrency")
+        self.most = len(conversations_of(workload.samples)) if self.is_count else math.inf
+        if self.load > self.most:
+            raise InputError(
+                f"--{self.kind} is {self.load}, but the workload has only {self.most} sessions;"
+                " give several times as many"
+            )
 
     def times(self, factor: float, load: float | None = None) -> float:
         scaled = (load or self.load) * factor
-        return max(1, round(scaled)) if self.is_count else scaled
+        return min(max(1, round(scaled)), self.most) if self.is_count else scaled
 
     def benchmark_at(self, load: float) -> Benchmark:
         b = self._benchmark

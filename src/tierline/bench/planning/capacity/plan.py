@@ -26,9 +26,9 @@ from tierline.bench.reports.files import as_json, check_outputs, write_each
 from tierline.bench.reports.pages.capacity import capacity_page
 from tierline.bench.reports.slo import objectives_in
 from tierline.config import deploy as deploy_config
-from tierline.config.names import REMOTE_URL
+from tierline.config.names import DISK_BYTES, REMOTE_URL
 from tierline.errors import InputError, TierlineError
-from tierline.runtime import Model
+from tierline.runtime import Model, model_seq_len
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +58,8 @@ class CapacityPlan:
                 f"{b.config.origin(REMOTE_URL)}: a plan has a remote tier of its own; leave the URL"
                 " out, and give --remote_cache_size if that is fixed"
             )
+        if self.disk_cache_path and not (self.bounds.max_disk_size or b.config.value(DISK_BYTES)):
+            raise InputError("--disk_cache_path needs --max_disk_size or --disk_cache_size")
         if self.verify and b.dataset and b.dataset.exists() and not b.dataset.is_file():
             raise InputError(f"--verify reads {b.dataset} again, so that has to be a plain file")
         outputs = {"--report_json": b.report_json, "--report_html": b.report_html}
@@ -76,6 +78,7 @@ class _Planner:
         model = Model(b.config.settings)
         if saved:
             saved.check_model(model)
+        self._context = model_seq_len(b.config, model.spec, None)
         self._demand = Demand(b, workload := b.workload(model, model.context))
         self._not_applied = b.flags_not_applied | workload.flags_not_applied(b.shaping)
         for name, reason in self._not_applied.items():
@@ -89,7 +92,7 @@ class _Planner:
             config, model, longest, 0, plan.disk_cache_path, on_gpu=bool(machine.gpu)
         )
         useful = sum(sizing.blocks_to_hold(sample.length) for sample in workload.samples)
-        self._space = Space(config, sizing, self._calibration, plan.bounds, useful)
+        self._space = Space(config, sizing, self._calibration, plan.bounds, useful, self._context)
         self._trials = Trials(self._space, self._demand, b.slo)
 
     def _described(self, trial: Trial) -> dict[str, Any]:
@@ -99,6 +102,7 @@ class _Planner:
             "policy": setup.policy,
             **setup.step_limits,
             **space.bytes_of(setup),
+            "max_seq_len": min(self._context, self._sizing.longest_request(setup.primary)),
             "load": trial.load,
             "passed": trial.passed,
             "cost_per_hour": space.price_of(setup) if space.prices else None,

@@ -12,11 +12,12 @@ _RESOURCES = {
     "max_batch_size": "max_batch_size",
     "max_step_time": "max_step_time",
     "policy": "the router's policy",
-    "prefill": "compute, most of it for prefill",
-    "decode": "compute, most of it for decode",
+    "prefill": "compute, most of it for prefill, so more replicas would help",
+    "decode": "compute, most of it for decode, so more replicas would help",
     "speed": "the speed of a single replica, so more of them would not help",
 }
 _TIERS = {"primary": "First", "host": "Host", "disk": "Disk", "remote": "Remote"}
+_UNSOUND = "overloaded", "too_short"
 _SHOWN = "ttft_p50", "ttft_p95", "tpot_p50", "tpot_p95", "e2e_p50", "e2e_p95"
 
 
@@ -24,7 +25,9 @@ def verdict_of(report: Values) -> str:
     limit = report["limit"]
     if not limit["objective"]:
         return "No load that was tried finds a limit; the workload is too short to show one"
-    missed = limit["objective"]
+    if (missed := limit["objective"]) == "too_short":
+        load = "a higher load" if report["plan"]["passed"] else "this load"
+        return f"The workload is too short to judge {load}, whose arrivals would end too soon"
     failure = "The queue keeps growing" if missed == "overloaded" else f"{missed} is missed"
     when = " first as the load rises" if report["plan"]["passed"] else ""
     return f"{failure}{when}. The limit is {_RESOURCES[limit['resource']]}"
@@ -46,8 +49,11 @@ def capacity_facts(report: Values) -> dict[str, str]:
     for tier, label in _TIERS.items():
         if size := plan[f"{tier}_bytes"]:
             facts[f"{label} Tier"] = format_size(size)
+    facts["Longest Request (tokens)"] = f"{plan['max_seq_len']:,}"
     facts["Cache Hit Rate"] = percent(figures["cache_hit_rate"])
     facts["Time With Work"] = percent(figures["busy_share"])
+    if goodput := figures.get("goodput"):
+        facts["Good Requests"] = percent(goodput["attainment"])
     if cost := report["cost"]:
         facts["Cost Per Hour"] = f"{cost['per_hour']:.4g}"
         facts["Per Million Tokens"] = f"{cost['per_million_tokens']:.4g}"
@@ -61,8 +67,15 @@ def curve_rows(report: Values) -> list[list[str]]:
     for point in report["curve"]:
         if figures := point["prediction"]:
             values = (brief(figures["objectives"]["each"][name]["value_ms"]) for name in names)
-            result = "overloaded" if figures["overloaded"] else verdict(point["passed"])
-            rows.append([brief(point["load"]), *values, percent(figures["cache_hit_rate"]), result])
+            result = next((key for key in _UNSOUND if figures[key]), verdict(point["passed"]))
+            rows.append(
+                [
+                    brief(point["load"]),
+                    *values,
+                    percent(figures["cache_hit_rate"]),
+                    result.replace("_", " "),
+                ]
+            )
     return rows
 
 
@@ -86,10 +99,13 @@ def verification_note(report: Values) -> str:
 
 
 def capacity_notes(report: Values) -> list[str]:
-    each = report["plan"]["prediction"]["objectives"]["each"].values()
+    figures = report["plan"]["prediction"]
+    each = figures["objectives"]["each"].values()
     notes = [verdict_of(report), *omissions(report)]
     if not report["plan"]["passed"]:
         notes.insert(0, "NO SETUP PASSES; this is the one that came closest")
+    elif report["load"]["kind"] in ("rate", "speed") and figures["overloaded"] is None:
+        notes.append("The workload is too short to tell whether the queue keeps growing")
     if not all(one["supported"] for one in each):
         notes.append("* Too few requests to tell this percentile from the maximum")
     return notes

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tierline.bench.planning.capacity.space import TIERS, Setup
+from tierline.bench.planning.capacity.space import CHOICES, TIERS, Setup
 from tierline.bench.planning.capacity.trials import Trial, Trials
 from tierline.bench.planning.tiers import ladder
 from tierline.bench.studies import find_rate
@@ -21,7 +21,6 @@ _RANK = attrgetter("rank")
 _PRECISION = 0.03  # of the highest load
 _MOST_LOAD = 64  # times the one that is planned for
 _WORTH_LIFTING = 1.1  # a limit binds if this much more load passes without it
-_SELDOM_BUSY = 0.25
 _FEW_HITS = 0.005  # of those in all tiers
 _COUNTS_TO_A_DOUBLING = 4  # of replicas beyond the fewest
 
@@ -29,7 +28,7 @@ _COUNTS_TO_A_DOUBLING = 4  # of replicas beyond the fewest
 class Limit(NamedTuple):
     highest_passing: float | None
     lowest_failing: float | None
-    objective: str | None  # the first to be missed, or "overloaded"
+    objective: str | None  # the first to be missed, or "overloaded" or "too_short"
     resource: str | None
 
 
@@ -134,9 +133,11 @@ class Search:
     def limit_of(self, chosen: Trial) -> Limit:
         demand, found = self._trials.demand, list[Trial]()
 
+        most = demand.load * _MOST_LOAD
+
         def attempt(load: float) -> find_rate.Trial:
             found.append(trial := self._trials.of(chosen.setup, load))
-            extremes = load * _MOST_LOAD <= demand.load, load >= demand.load * _MOST_LOAD
+            extremes = load * _MOST_LOAD <= demand.load, 2 * load > min(most, demand.most)
             return find_rate.Trial(trial.passed, *extremes)
 
         find_rate.search(attempt, demand.load, _PRECISION, demand.is_count)
@@ -149,21 +150,23 @@ class Search:
         judged = judged if judged.prediction else self._trials.whole(judged.setup, judged.load)
         shares = judged.shares
         worst = max(shares, key=shares.__getitem__)
+        if (judged.prediction or {})["too_short"] and (chosen.passed or shares[worst] <= 1):
+            return Limit(highest, first.load, "too_short", None)
         objective = worst if shares[worst] > 1 else "overloaded"
         return Limit(highest, first.load, objective, self._resource(chosen.setup, beyond, judged))
 
     def _resource(self, setup: Setup, load: float, failed: Trial) -> str:
         """What would have to be lifted for this load to pass."""
-        trials, choices = self._trials, self._space.choices
+        trials = self._trials
+        if not (trials.of(setup).passed or trials.alone(setup)):
+            return "speed"
         if trials.of(setup._replace(primary=self._space.useful), load).passed:
             return "cache"
         largest = setup._replace(max_batch_size=max(setup.max_batch_size, 1 << 16))
         if trials.of(largest, load).passed:
             return "max_batch_size"
         for name in ("policy", "max_step_time")[setup.replicas == 1 :]:
-            if any(trials.of(_with(setup, name, value), load).passed for value in choices[name]):
+            if any(trials.of(_with(setup, name, value), load).passed for value in CHOICES[name]):
                 return name
         figures = failed.prediction or {}
-        if figures["busy_share"] < _SELDOM_BUSY:
-            return "speed"
         return "decode" if figures["decode_share"] > 0.5 else "prefill"

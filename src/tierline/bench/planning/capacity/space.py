@@ -15,11 +15,13 @@ from tierline.simulation.routing import POLICIES
 
 TIERS = "remote", "disk", "host", "primary"
 # The first of each is the server's default.
-_STEP_LIMITS: dict[str, tuple[Any, ...]] = {
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "policy": POLICIES,
     "max_step_time": (SERVER_STEP_TIME, "2x", "12x", "30x"),
     "max_batch_size": (256, 64, 16, 4),
     "max_num_tokens": (2048, 256),
 }
+_STEP_LIMITS = tuple(CHOICES)[1:]
 
 
 class Setup(NamedTuple):
@@ -90,8 +92,9 @@ class Space:
         calibration: Calibration,
         bounds: Bounds,
         useful: int,
+        context: int,
     ) -> None:
-        """No tier could fill more than `useful` blocks."""
+        """No tier could fill more than `useful` blocks. A server should take `context` tokens."""
         self._sizing, self._machine, self.prices = sizing, calibration.machine, bounds.prices
         footprint, tables = sizing.footprint, len(sizing.groups.tables)
         self._tables, self._remote_bytes = tables, footprint.remote_block_bytes * tables
@@ -99,22 +102,23 @@ class Space:
         self._costs = replace(
             calibration.costs, remote_block=calibration.costs.disk_block + sending
         )
-        self.useful = max(useful, sizing.least)
+        self.useful = max(useful, sizing.blocks_to_run(context))
         self.replicas = range(bounds.replicas or 1, (bounds.replicas or bounds.max_replicas) + 1)
-        self.choices: dict[str, tuple[Any, ...]] = {
-            "policy": (bounds.policy,) if bounds.policy else POLICIES
+        self.choices, given = dict(CHOICES), config.given() | {"policy": bounds.policy or "auto"}
+        if not config.settings.enable_chunked_prefill:
+            self.choices |= {
+                name: CHOICES[name][:1] for name in ("max_step_time", "max_num_tokens")
+            }
+        self.choices |= {
+            name: (given[name],) for name in CHOICES if given.get(name, "auto") != "auto"
         }
-        given = config.given()
-        for name, values in _STEP_LIMITS.items():
-            is_idle = name != "max_batch_size" and not config.settings.enable_chunked_prefill
-            if given.get(name, "auto") != "auto":
-                values = (given[name],)
-            self.choices[name] = values[:1] if is_idle else values
-        self.sizes = self._sizes_in_memory(bounds)
+        self.sizes = self._sizes_in_memory(bounds, sizing.blocks_to_run(context))
         disk, reuses = sizing.current.disk, config.settings.kv_cache_config.enable_block_reuse
         most_disk = footprint.disk_blocks(bounds.max_disk_size * reuses) // tables
         self.sizes["disk"] = [disk] if disk else self._optional(most_disk)
         if (remote := bounds.remote_cache_size) is not None:
+            if 0 < remote < self._remote_bytes:
+                raise InputError("--remote_cache_size is less than one block; give 0 for none")
             self.sizes["remote"] = [remote // self._remote_bytes]
         else:
             self.sizes["remote"] = self._optional(
@@ -125,25 +129,34 @@ class Space:
         most = min(most, self.useful)
         return [0, *ladder(self._sizing.least, most)] if most >= self._sizing.least else [0]
 
-    def _sizes_in_memory(self, bounds: Bounds) -> dict[str, list[int]]:
+    def _sizes_in_memory(self, bounds: Bounds, whole_context: int) -> dict[str, list[int]]:
         """A CPU needs no host tier, since that is the same memory as its first tier."""
         sizing, machine, current = self._sizing, self._machine, self._sizing.current
-        spare = (bounds.max_memory or machine.memory_bytes) - machine.base_bytes
-        room = max(0, spare) // sizing.footprint.ranks // sizing.block_bytes
+        memory, each = (
+            bounds.max_memory or machine.memory_bytes,
+            sizing.footprint.ranks * sizing.block_bytes,
+        )
+        room = (memory - machine.base_bytes) // each
         if machine.gpu:
             most = machine.gpu_cache_bytes // sizing.block_bytes
             primary = [min(most, current.primary) if sizing.is_primary_given else most]
             host = [current.host] if current.host else self._optional(room)
         else:
-            most = min(room - current.host, self.useful)
-            primary = [current.primary] if sizing.is_primary_given else ladder(sizing.least, most)
+            most = max(sizing.least, min(room - current.host, self.useful))
+            least = min(whole_context, most)
+            primary = [current.primary] if sizing.is_primary_given else ladder(least, most)
             host = [current.host]
-        if primary[-1] < sizing.least:
-            needed = format_size(sizing.least * sizing.block_bytes)
-            cure = "its size" if sizing.is_primary_given or machine.gpu else "--max_memory"
+        if primary[0] < sizing.least:
+            needed, has = (format_size(n * sizing.block_bytes) for n in (sizing.least, primary[0]))
             raise InputError(
-                f"the longest request needs a first tier of {needed}, which is more than a replica"
-                f" has; raise {cure}, or lower --max_seq_len"
+                f"the longest request needs a first tier of {needed}, but it has {has}; raise its"
+                " size, or lower --max_seq_len"
+            )
+        if (blocks := host[0] + (0 if machine.gpu else primary[0])) > room:
+            base, cache = format_size(machine.base_bytes), format_size(blocks * each)
+            raise InputError(
+                f"a replica takes {base} and a cache of at least {cache}, but has"
+                f" {format_size(memory)} of memory; raise --max_memory, or make the cache smaller"
             )
         return {"primary": primary, "host": host}
 

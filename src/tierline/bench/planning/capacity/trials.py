@@ -5,10 +5,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import median
 from typing import Any
 
+from tierline.bench.load import Load
 from tierline.bench.planning.capacity.demand import Demand
 from tierline.bench.planning.capacity.space import Setup, Space
+from tierline.bench.planning.probes import GREEDY
 from tierline.bench.planning.simulated import Simulated, simulate
 from tierline.bench.reports.metrics import Measurement, ratio, summarise
 from tierline.bench.reports.overload import conversation_spans, is_overloaded
@@ -50,14 +53,20 @@ def _percentiles(done: list[Measurement]) -> dict[str, float | None]:
     return {f"{name}_{q}": values[q] for name, values in each.items() for q in PERCENTILES}
 
 
+def _is_too_short(spans: list[tuple[int, int]]) -> bool:
+    """Under a heavy load the arrivals end before a queue can show. A single burst is as meant."""
+    return 0 < max(spans)[0] - min(spans)[0] < median(end - start for start, end in spans)
+
+
 def _prediction(
-    run: Simulated, slo: Mapping[str, float], overloaded: bool | None
+    run: Simulated, slo: Mapping[str, float], overloaded: bool | None, too_short: bool
 ) -> dict[str, Any]:
     done, seconds = run.results.measurements, (run.results.wall_time or 1) / 1e9
     inputs = sum(m.input_tokens for m in done)
     return {
-        **slo_sections(run.results, slo, not overloaded),
+        **slo_sections(run.results, slo, not (overloaded or too_short)),
         "overloaded": overloaded,
+        "too_short": too_short,
         "percentiles_ms": _percentiles(done),
         "cache_hit_rate": ratio(sum(m.cached_tokens for m in done), inputs),
         "hit_tokens": run.hit_tokens,
@@ -83,6 +92,12 @@ class Trials:
         """However far it is from its objectives."""
         return self._run(setup, load, math.inf, shares_disk)
 
+    def alone(self, setup: Setup) -> bool:
+        """Whether the objectives are met if no request ever meets another."""
+        layout = self.space.layout_of(setup._replace(replicas=1, primary=self.space.useful))
+        run = simulate(layout, self.demand.workload.samples, Load(GREEDY, concurrency=1))
+        return bool(slo_sections(run.results, self._slo, True)["objectives"]["passed"])
+
     def _noted(self, setup: Setup, load: float) -> Trial:
         self.tried.append(trial := self._run(setup, load, _FAR))
         logger.debug("%s at a load of %g: %s", setup, load, trial.shares or "given up")
@@ -95,5 +110,7 @@ class Trials:
         if not run.is_whole:
             return Trial(setup, load, None)
         spans = conversation_spans(run.results.measurements, samples)
-        overloaded = None if sending.arrivals == "closed" else is_overloaded(spans)
-        return Trial(setup, load, _prediction(run, self._slo, overloaded))
+        is_open = sending.arrivals != "closed"
+        overloaded = is_overloaded(spans) if is_open else None
+        too_short = is_open and not overloaded and _is_too_short(spans)
+        return Trial(setup, load, _prediction(run, self._slo, overloaded, too_short))
