@@ -21,16 +21,18 @@ _FIXED += ("--max_num_tokens=2048",)
 _AGENTS = "--num-sessions=80", "--num-turns=4", "--system-len=256", "--input-mean=64"
 _AGENTS += "--output-mean=16", "--pause-mean=300"
 _SHOWN = "ttft_p50", "ttft_p95", "e2e_p50", "e2e_p95"
+_ANY_LATENCY = "ttft_p95=600s"
+_IDLE = 0.01  # a speed at which a trace's requests end as fast as they come
 
 
 @dataclass
 class Case:
     name: str
     flags: tuple[str, ...]
-    slo: str  # one that is missed at some load above half of the saturation
     is_trace: bool = True  # which keeps its own arrivals, sped up
     replicas: int = 1
     saturation: float = 0  # as a rate, or as a speed
+    slo: str = ""  # what was first measured at the higher load, so that it suits any machine
 
     def at(self, load: float) -> str:
         return f"--time_scale={1 / load}" if self.is_trace else f"--request_rate={load}"
@@ -69,14 +71,18 @@ class Bench:
         seconds = report["performance"]["total_latency_ms"] / 1000
         if not case.is_trace:
             return float(report["dataset"]["num_conversations"] / seconds)
-        planned = self.plan(case, 1)["plan"]["prediction"]
-        return float(report["request_info"]["num_requests"] / seconds / planned["requests_s"])
+        recorded_rate = self.plan(case, _IDLE)["plan"]["prediction"]["requests_s"] / _IDLE
+        return float(report["request_info"]["num_requests"] / seconds / recorded_rate)
 
     def plan(self, case: Case, load: float, *flags: str) -> Any:
         fleet = f"--replicas={case.replicas}", "--policy=cache_aware", "--remote_cache_size=0"
         calibration = f"--calibration={self._folder}/{case.replicas}.json"
-        given = *case.flags, case.at(load), f"--slo={case.slo}", *_FIXED, *fleet, calibration
-        return self._report("plan-capacity", *given, *flags)
+        given = *case.flags, case.at(load), f"--slo={case.slo or _ANY_LATENCY}", *_FIXED, *fleet
+        return self._report("plan-capacity", *given, calibration, *flags)
+
+    def highest_planned(self, case: Case) -> float:
+        highest = self.plan(case, start := case.saturation / 2)["limit"]["highest_passing"] or 0
+        return float(highest * start if case.is_trace else highest)
 
     def find_rate(self, case: Case) -> float:
         search = (
@@ -94,10 +100,10 @@ def _cases(mooncake: Path, azure: Path, agents: Path) -> list[Case]:
     first = f"--dataset={mooncake}", "--num_requests=200", "--length_scale=0.015625"
     second = f"--dataset={azure}", "--num_requests=200", "--length_scale=0.0625"
     return [
-        Case("Mooncake", first, "ttft_p95=2s"),
-        Case("Azure", second, "ttft_p95=1s"),
-        Case("Agents", (f"--dataset={agents}",), "ttft_p95=300ms", is_trace=False),
-        Case("Mooncake, two replicas", first, "ttft_p95=2s", replicas=2),
+        Case("Mooncake", first),
+        Case("Azure", second),
+        Case("Agents", (f"--dataset={agents}",), is_trace=False),
+        Case("Mooncake, two replicas", first, replicas=2),
     ]
 
 
@@ -124,17 +130,16 @@ def main(mooncake: Path, azure: Path, rounds: int, find_rate: bool) -> None:
                 bench.calibrate(case)
                 case.saturation = case.saturation or bench.saturation(case)
                 for share in 0.5, 0.8:
-                    report = bench.plan(case, load := share * case.saturation, "--verify")
+                    report = bench.plan(case, share * case.saturation, "--verify")
                     both = [report["verification"][key] for key in ("predicted", "measured")]
                     row = case.name, f"{share:.0%}"
                     note((*row, "hits (%)"), *(100 * one["cache_hit_rate"] for one in both))
                     for name in _SHOWN:
                         note((*row, f"{name} (ms)"), *(one["percentiles_ms"][name] for one in both))
+                case.slo = case.slo or f"ttft_p95={both[1]['percentiles_ms']['ttft_p95']:.0f}ms"
                 if find_rate and case.replicas == 1:
-                    highest = (report["limit"]["highest_passing"] or 0) * (
-                        load if case.is_trace else 1
-                    )
-                    note((case.name, "", "highest load"), highest, bench.find_rate(case))
+                    key = case.name, case.slo, "highest load"
+                    note(key, bench.highest_planned(case), bench.find_rate(case))
     print("| Workload | Load | Figure | Predicted | Measured | Error |\n|---|---|---|---|---|---|")
     for key, values in pairs.items():
         predicted, measured = map(median, zip(*values, strict=True))
