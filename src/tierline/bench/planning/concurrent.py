@@ -35,7 +35,8 @@ class ConcurrentPredictor:
     def use(self, steps: StepCosts, rates: Rates) -> None:
         blocks = rates.host_block, rates.disk_block, rates.disk_write
         tables = len(self._sizing.groups.tables)
-        self._costs = Costs(steps, 0, 0, 0, *(seconds / tables for seconds in blocks))
+        host, disk, write = (seconds / tables for seconds in blocks)
+        self._costs = Costs(steps, host_block=host, disk_block=disk, store_write=write)
         self._simulated.cache_clear()
 
     def _simulate(self, tiers: TierBlocks, reuses: bool = True) -> Simulated:

@@ -132,12 +132,11 @@ class Search:
 
     def limit_of(self, chosen: Trial) -> Limit:
         demand, found = self._trials.demand, list[Trial]()
-
-        most = demand.load * _MOST_LOAD
+        most = min(demand.load * _MOST_LOAD, demand.most)
 
         def attempt(load: float) -> find_rate.Trial:
             found.append(trial := self._trials.of(chosen.setup, load))
-            extremes = load * _MOST_LOAD <= demand.load, 2 * load > min(most, demand.most)
+            extremes = load * _MOST_LOAD <= demand.load, 2 * load > most
             return find_rate.Trial(trial.passed, *extremes)
 
         find_rate.search(attempt, demand.load, _PRECISION, demand.is_count)

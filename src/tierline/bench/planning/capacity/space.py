@@ -102,7 +102,8 @@ class Space:
         self._costs = replace(
             calibration.costs, remote_block=calibration.costs.disk_block + sending
         )
-        self.useful = max(useful, sizing.blocks_to_run(context))
+        whole_context = sizing.blocks_to_run(context)
+        self.useful = max(useful, whole_context)
         self.replicas = range(bounds.replicas or 1, (bounds.replicas or bounds.max_replicas) + 1)
         self.choices, given = dict(CHOICES), config.given() | {"policy": bounds.policy or "auto"}
         if not config.settings.enable_chunked_prefill:
@@ -112,7 +113,7 @@ class Space:
         self.choices |= {
             name: (given[name],) for name in CHOICES if given.get(name, "auto") != "auto"
         }
-        self.sizes = self._sizes_in_memory(bounds, sizing.blocks_to_run(context))
+        self.sizes = self._sizes_in_memory(bounds, whole_context)
         disk, reuses = sizing.current.disk, config.settings.kv_cache_config.enable_block_reuse
         most_disk = footprint.disk_blocks(bounds.max_disk_size * reuses) // tables
         self.sizes["disk"] = [disk] if disk else self._optional(most_disk)
@@ -132,10 +133,8 @@ class Space:
     def _sizes_in_memory(self, bounds: Bounds, whole_context: int) -> dict[str, list[int]]:
         """A CPU needs no host tier, since that is the same memory as its first tier."""
         sizing, machine, current = self._sizing, self._machine, self._sizing.current
-        memory, each = (
-            bounds.max_memory or machine.memory_bytes,
-            sizing.footprint.ranks * sizing.block_bytes,
-        )
+        memory = bounds.max_memory or machine.memory_bytes
+        each = sizing.footprint.ranks * sizing.block_bytes
         room = (memory - machine.base_bytes) // each
         if machine.gpu:
             most = machine.gpu_cache_bytes // sizing.block_bytes
