@@ -1,7 +1,7 @@
 """`plan-capacity`: how many replicas, and how much cache, a load needs to meet its objectives."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,8 @@ class _Planner:
         if saved:
             saved.check_model(model)
         self._context = model_seq_len(b.config, model.spec, None)
-        self._demand = Demand(b, workload := b.workload(model, model.context))
+        timed = replace(b, config=saved.applied_to(b.config)) if saved else b
+        self._demand = Demand(b, workload := timed.workload(model, model.context))
         self._not_applied = b.flags_not_applied | workload.flags_not_applied(b.shaping)
         for name, reason in self._not_applied.items():
             logger.warning("%s is not applied: %s", name, reason)
