@@ -1,6 +1,6 @@
 import random
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import replace
 from statistics import fmean
 
@@ -15,6 +15,7 @@ from tierline.bench.planning.step_timing import fit_steps
 from tierline.bench.workloads.sample import Sample, TracePrompt, Vocabulary
 from tierline.config.settings import Settings
 from tierline.core.groups import FullAttention, Recurrent, Window
+from tierline.engine.pacing import Pacer
 from tierline.runtime import CacheGroups
 from tierline.simulation.costs import Attention, Costs, StepCosts, Work
 from tierline.simulation.fleet import Layout
@@ -153,13 +154,32 @@ def test_loads_and_writes_take_time():
     assert times(run) == [(74, 74), (74 + 16,) * 2, (10 + 24 + 16,) * 2]
 
 
+def test_a_blocks_memory_costs_time_only_when_it_is_first_used():
+    samples = [row(n, length, 1, n) for n, length in enumerate((64, 64, 64))]
+    run = simulate(layout(costs=Costs(STEP, fresh_block=0.002), blocks=12), samples, TRACE)
+    assert [first for first, _ in times(run)] == [73 + 8 * 2, 73 + 4 * 2, 73]
+
+
+def test_the_pacer_sees_neither_streaming_nor_new_memory(monkeypatch):
+    seen, costs = [], Costs(STEP, streamed_step=0.005, fresh_block=0.002)
+    monkeypatch.setattr(Pacer, "observe", lambda *given: seen.append(round(given[-1] / 1e6)))
+    simulate(layout(costs=costs, max_step_time="3x"), [row(0, 21, 40)], TRACE)
+    assert seen[0] == 30 and set(seen[1:]) == {10}
+
+
+def test_the_cache_aware_router_draws_among_the_idlest_replicas():
+    route = router_for("cache_aware", 3, 2)
+    chosen = Counter(route(array("i", [n, n]), [1, 2, 1]) for n in range(200))
+    assert chosen.keys() == {0, 2} and min(chosen.values()) > 80
+
+
 def test_the_cache_aware_router_follows_a_long_enough_prefix_until_the_loads_are_far_apart():
     route, prompt = router_for("cache_aware", 3, 2), array("i", range(10))
-    assert route(prompt, [5, 0, 0]) == 1
+    assert route(prompt, [5, 0, 1]) == 1
     assert route(prompt[:4] + array("i", [-1] * 6), [0, 64, 0]) == 1
     assert route(prompt[:2] + array("i", [-2] * 8), [1, 1, 0]) == 2
     assert route(prompt, [200, 290, 200]) == 1
-    assert route(prompt, [0, 65, 0]) == 0 == route(prompt, [9, 0, 0])
+    assert route(prompt, [0, 65, 1]) == 0 == route(prompt, [9, 0, 0])
 
 
 @given(st.lists(st.integers(0, 9), max_size=60), st.integers(1, 6))

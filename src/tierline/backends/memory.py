@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import time
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,3 +25,10 @@ def reserve(size: int, purpose: str) -> NDArray[np.uint8]:
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(region, np.uint8)
+
+
+def first_write_seconds(size: int) -> float:
+    """How long the system takes to give memory to so many reserved bytes."""
+    array, started = reserve(size, "a calibration"), time.perf_counter()
+    array[:: mmap.PAGESIZE] = 1
+    return time.perf_counter() - started

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tierline.backends.interface import Cost as Cost
+    from tierline.backends.memory import first_write_seconds as first_write_seconds
     from tierline.engine.loop import StepRecord as StepRecord
     from tierline.runtime.cache_folder import CacheFolder as CacheFolder
     from tierline.runtime.cache_folder import scratch_tier as scratch_tier
@@ -56,6 +57,7 @@ _MODULES = {
     "preflight": "runtime.defaults",
     "with_machine_defaults": "runtime.defaults",
     "would_use_gpu": "runtime.defaults",
+    "first_write_seconds": "backends.memory",
     "model_seq_len": "runtime.cache_sizing",
     "CacheGroups": "runtime.cache_groups",
     "CacheFootprint": "runtime.footprint",

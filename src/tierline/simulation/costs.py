@@ -84,3 +84,4 @@ class Costs:
     disk_block: float = 0  # to load it
     store_write: float = 0  # what writing a block in the background takes from the steps
     remote_block: float = 0  # to load it; this depends on the network, so it is not measured
+    fresh_block: float = 0  # for the system to give memory to one that was never used

@@ -26,7 +26,7 @@ class Layout:
         if groups.recurrent or not all(isinstance(g, FullAttention) for g in groups.tables):
             return self
         groups = replace(groups, block_tokens=groups.block_tokens * factor)
-        names = "host_block", "disk_block", "remote_block", "store_write"
+        names = "host_block", "disk_block", "remote_block", "store_write", "fresh_block"
         engine = replace(
             engine,
             groups=groups,

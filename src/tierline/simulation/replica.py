@@ -17,7 +17,7 @@ from tierline.core.step import Budget
 from tierline.core.transfers import Load, Save, Swap
 from tierline.runtime.cache_groups import CacheGroups
 from tierline.runtime.scheduling import pacer_of, policy_of
-from tierline.simulation.costs import Attention, Costs, Piece
+from tierline.simulation.costs import Attention, Costs, Piece, Work
 from tierline.simulation.stores import Store
 from tierline.simulation.stretches import Stretch, StretchingScheduler, are_alike, made_up_token
 
@@ -45,6 +45,7 @@ class _Step(NamedTuple):
     budget: Budget | None
     has_prompts: bool
     is_steady: bool  # it finishes no prompt, and is like the one before
+    paced_ns: int  # its time as the pacer sees it
 
 
 class Replica:
@@ -74,6 +75,7 @@ class Replica:
         self._stretch: Stretch | None = None
         self._started = self._loads_end = 0
         self._lost = 0.0  # seconds that other work takes from the next step
+        self._touched = 0  # blocks whose first use has been charged
         self.due = NEVER
         self.busy_ns = 0
         self.decode_ns = 0  # of that, what the steps would have taken without prompts
@@ -105,7 +107,7 @@ class Replica:
         self._scheduler.commit(step.plan, {r.id: made_up_token(r) for r in sampled})
         self._transfer(now)
         if self._pacer:
-            self._pacer.observe(step.plan, step.has_prompts, elapsed)
+            self._pacer.observe(step.plan, step.has_prompts, step.paced_ns)
         changed = [r for r in sampled if r.finished or len(r.tokens) == r.prompt_length + 1]
         if step.is_steady and not changed and self._next_event > now:
             self._start_stretch(step, now)
@@ -130,12 +132,14 @@ class Replica:
         prompts = [span for span in plan.spans if span.request_id not in generating]
         is_steady = are_alike(plan, self._last) and not any(span.samples for span in prompts)
         is_steady &= not budget or budget.work > 0
-        self._step, self._last = _Step(plan, budget, bool(prompts), is_steady), plan
         pieces = [(span.position, len(span.tokens), span.samples) for span in plan.spans]
-        seconds = self._seconds(pieces)
+        work = self._attention.work_of(pieces)
+        computing, streaming = self._costs.step.seconds(work), self._streaming(work)
         if decodes := pieces[: len(pieces) - len(prompts)]:
-            self.decode_ns += _ns(self._seconds(decodes) if prompts else seconds)
-        self._started, self.due, self._lost = now, now + max(1, _ns(seconds + self._lost)), 0
+            self.decode_ns += _ns(self._seconds(decodes) if prompts else computing + streaming)
+        paced, self._lost, self._last = computing + self._lost, 0, plan
+        self._step = _Step(plan, budget, bool(prompts), is_steady, _ns(paced))
+        self._started, self.due = now, now + max(1, _ns(paced + streaming + self._touch()))
 
     @property
     def _next_event(self) -> int:
@@ -151,8 +155,19 @@ class Replica:
 
     def _seconds(self, pieces: Iterable[Piece]) -> float:
         work = self._attention.work_of(pieces)
-        streaming = self._costs.streamed_step + self._costs.streamed_token * work.samples
-        return self._costs.step.seconds(work) + streaming * bool(work.samples)
+        return self._costs.step.seconds(work) + self._streaming(work)
+
+    def _streaming(self, work: Work) -> float:
+        """The server takes this between two steps, so the pacer does not see it."""
+        return (
+            work.samples and self._costs.streamed_step + self._costs.streamed_token * work.samples
+        )
+
+    def _touch(self) -> float:
+        """A real replica pays this bit by bit as it writes, so it must not jolt the pacer."""
+        fresh = self.cache.pool.touched - self._touched
+        self._touched += fresh
+        return fresh * self._costs.fresh_block
 
     def _start_stretch(self, step: _Step, now: int) -> None:
         if not self._engine.takes_stretches:
@@ -179,8 +194,9 @@ class Replica:
         self._scheduler.take(stretch)
         self._transfer(self._started + elapsed)
         if self._pacer and not step.has_prompts:
+            paced = _ns(self._costs.step.seconds(self._attention.work_of(decodes)))
             for _ in range(min(stretch.steps, _STEPS_TO_SETTLE)):
-                self._pacer.observe(step.plan, False, elapsed // stretch.steps)
+                self._pacer.observe(step.plan, False, paced)
 
     def _transfer(self, now: int) -> None:
         costs, disk, remote = self._costs, self._disk, self._remote

@@ -1,5 +1,6 @@
 """Which replica gets a request, by the rules and the default thresholds of vllm-router."""
 
+import random
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import accumulate, count, takewhile
@@ -15,6 +16,7 @@ class _CacheAware:
     def __init__(self, block_tokens: int) -> None:
         self._size = block_tokens
         self._last_sent: dict[int, int] = {}  # the replica, by the hash of a prefix
+        self._random = random.Random(0)
 
     def __call__(self, prompt: "array[int]", loads: Sequence[int]) -> int:
         size, least, most = self._size, min(loads), max(loads)
@@ -23,7 +25,8 @@ class _CacheAware:
         known = list(takewhile(self._last_sent.__contains__, prefixes))
         is_uneven = most - least > _IMBALANCE_REQUESTS and most > least * _IMBALANCE_RATIO
         follows = not is_uneven and len(known) * size > _LEAST_MATCH * len(prompt)
-        chosen = self._last_sent[known[-1]] if follows else loads.index(least)
+        idlest = [replica for replica, load in enumerate(loads) if load == least]
+        chosen = self._last_sent[known[-1]] if follows else self._random.choice(idlest)
         self._last_sent.update(dict.fromkeys(prefixes, chosen))
         return chosen
 

@@ -239,6 +239,13 @@ def test_an_objective_is_needed_but_no_weights_and_no_tokenizer(plan, tmp_path):
     assert plan("--replicas=9", *STEPS, model=write_config(tmp_path / "bare")).status == 0
 
 
+def test_short_hash_ids_are_judged_by_the_calibrations_blocks(plan, caplog):
+    flags = "--length_scale=0.125", "--replicas=9", *STEPS
+    small = changed(settings={"kv_cache_config.tokens_per_block": 8})
+    assert plan(*flags, calibration=small).status == 0 and "only whole blocks" not in caplog.text
+    assert plan(*flags).status == 0 and "only whole blocks of 32" in caplog.text
+
+
 def test_a_calibration_and_two_real_replicas_with_a_remote_tier(plan, tierline, tiny):
     server_program()
     if len(machine.processors().cores) < 2:
@@ -246,7 +253,8 @@ def test_a_calibration_and_two_real_replicas_with_a_remote_tier(plan, tierline, 
     own = "--load_format=dummy", "--num_threads=1"
     done = tierline("bench", "-m", tiny, "calibrate", *own, "--output=made.json")
     made = json.loads(Path("made.json").read_text())
-    assert done.status == 0 and made["costs"].keys() == STORED["costs"].keys()
+    assert done.status == 0 and made["costs"].keys() == {*STORED["costs"], "fresh_block"}
+    assert made["costs"]["fresh_block"] > 0
     assert made["machine"].keys() == STORED["machine"].keys() and made["shape"] == STORED["shape"]
 
     write_rows(documents(24, shared=3))

@@ -19,14 +19,13 @@ from tierline.config.names import (
     REMOTE_URL,
 )
 from tierline.config.resolve import Configuration, from_mapping, resolve
-from tierline.runtime import Model, Runtime, StepRecord, would_use_gpu
+from tierline.runtime import Model, Runtime, StepRecord
 from tierline.simulation.costs import Attention, Curve, StepCosts, Work
 
 _PROBING_SECONDS = 25
 _LONGEST_STEP_SECONDS = 1.5  # larger steps are extrapolated
 _CONTEXT_SECONDS = 3  # to compute the long prompt, and as much for the shorter ones together
 _LONGEST_CONTEXT, _SHORTER_CONTEXTS = 8192, 8
-_LEAST_BLOCKS = 512
 _DECODE_STEPS, _STEPS_IN_CONTEXT = 3, 6
 _CHUNKS = 8, 32, 128
 _PLANNED = (
@@ -88,9 +87,10 @@ class _Timer:
         work, seconds = self._attention.work_of(pieces), (step.ended_ns - step.started_ns) / 1e9
         self.steps.append((work, seconds))
 
-    def _timed(self, samples: Sequence[Sample]) -> float:
+    def _timed(self, samples: Sequence[Sample], use_cache: bool = False) -> float:
+        """Blocks that are not cached are used again, so no new memory is timed with the steps."""
         started = time.perf_counter()
-        self._prober.run_together(samples)
+        self._prober.run_together(samples, use_cache)
         return time.perf_counter() - started
 
     def _prompt(self, length: int) -> list[Sample]:
@@ -126,15 +126,17 @@ class _Timer:
         blocks = (min(max(1, int(length) // size), room) for length in lengths)
         self._contexts = [self._prompt(number * size or 1)[0] for number in blocks]
         for context in self._contexts:
-            self._timed([self._after(context, 1, 1)])
+            self._timed([self._after(context, 1, 1)], use_cache=True)
 
     def _up_to(self, most: int) -> int:
         """Powers of two fill the kernels' tiles, so they alone would look too quick."""
         return self._random.randint(most // 2 + 1, most)
 
-    def probes(self) -> Iterator[list[Sample]]:
+    def _plain_probes(self) -> Iterator[list[Sample]]:
         yield from (self._prompt(self._up_to(length)) for length in self._lengths)
         yield from (self._batch(self._up_to(size)) for size in self._sizes)
+
+    def _probes_in_context(self) -> Iterator[list[Sample]]:
         for size in 1, 1, 2, 3, self._up_to(6), len(self._contexts):
             chosen = self._random.sample(self._contexts, size)
             yield [self._after(context, 1, _STEPS_IN_CONTEXT) for context in chosen]
@@ -148,17 +150,15 @@ class _Timer:
         self.explore()
         self.steps.clear()  # those steps also touched memory for the first time
         for _ in rounds(_PROBING_SECONDS):
-            for samples in self.probes():
+            for samples in self._plain_probes():
                 self._timed(samples)
+            for samples in self._probes_in_context():
+                self._timed(samples, use_cache=True)
 
 
 def timing_engine(config: Configuration, model: Model) -> Runtime:
     """With the settings that decide its speed, and the defaults of those that a plan chooses."""
     kept = {name: value for name, value in config.given().items() if not name.startswith(_PLANNED)}
-    if not would_use_gpu(config.settings):
-        # A server writes to blocks that it has evicted, which is slower than writing to new ones.
-        size = config.settings.kv_cache_config.tokens_per_block
-        kept[MAX_TOKENS] = max(4 * _LONGEST_CONTEXT, _LEAST_BLOCKS * size)
     return Runtime(resolve(from_mapping(kept, "calibration")), model)
 
 

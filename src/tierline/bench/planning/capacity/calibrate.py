@@ -28,13 +28,14 @@ from tierline.config.resolve import Configuration
 from tierline.config.sizes import GIB, format_size
 from tierline.errors import EngineError
 from tierline.logs import only_warnings
-from tierline.runtime import Loaded, Model
+from tierline.runtime import Loaded, Model, first_write_seconds
 from tierline.simulation.costs import Costs, Work
 
 logger = logging.getLogger(__name__)
 
 _TIER_PROBE, _TIER_OUTPUT, _WRITING_SECONDS = 256, 4, 5
 _STREAMS, _STREAMED_TOKENS, _SERVER_SECONDS = 8, 17, 10
+_FRESH_BYTES = GIB // 4
 _PROCESS_BYTES = GIB  # of a rank beside its weights, its steps and its cache, with some to spare
 
 
@@ -43,6 +44,12 @@ def _machine(loaded: Loaded, memory: int) -> Machine:
     base = sum(n.scratch_bytes + _PROCESS_BYTES + (0 if n.gpu else n.weight_bytes) for n in needs)
     gpu = (found.name, tier.blocks * tier.block_bytes) if (found := needs[0].gpu) else (None, 0)
     return Machine(machine.processor_name(), loaded.settings.num_threads or 1, memory, base, *gpu)
+
+
+def _fresh_block_cost(loaded: Loaded) -> float:
+    if loaded.workers[0].needs.gpu:  # its cache is all there from the start
+        return 0
+    return first_write_seconds(_FRESH_BYTES) * loaded.primary_tier.block_bytes / _FRESH_BYTES
 
 
 def _server_costs(url: str, name: str, model: Model) -> tuple[float, float, float]:
@@ -81,6 +88,7 @@ def calibrate(config: Configuration, name: str) -> Calibration:
     with only_warnings(logger):
         with timing_engine(config, model) as runtime:
             step, loaded = time_steps(runtime), runtime.loaded
+            fresh = _fresh_block_cost(loaded)  # before any memory is freed, which would be quicker
         del runtime
         gc.collect()  # frees the weights, which are loaded again
         size = config.settings.kv_cache_config.tokens_per_block
@@ -94,7 +102,7 @@ def calibrate(config: Configuration, name: str) -> Calibration:
         with serving(loaded.config.given() | {"served_model_name": "probe"}) as url:
             server = _server_costs(url, "probe", model)
     tables = len(sizing.groups.tables)  # the probes count a block in each of them as one
-    costs = Costs(step, *server, host / tables, disk / tables, write / tables)
+    costs = Costs(step, *server, host / tables, disk / tables, write / tables, fresh_block=fresh)
     settings = {setting: config.value(setting) for setting in TIMED_SETTINGS}
     settings["backend"] = loaded.settings.backend
     settings["num_threads"] = loaded.settings.num_threads
