@@ -13,6 +13,7 @@ import click
 
 from benchmarks.servers import running, tierline_server
 from benchmarks.workloads import DEFAULT_MODEL, Checkpoint, bench_command
+from tierline import machine
 
 _TIMED = "--quantization=int8", "--compute_precision=half", "--set=block_size=8"
 # Nothing is left for the plan to choose. The cache is small enough to evict.
@@ -39,8 +40,10 @@ class Case:
 
 
 class Bench:
-    def __init__(self, model: str, folder: Path) -> None:
+    def __init__(self, model: str, folder: Path, threads: int) -> None:
         self._model, self._folder = model, folder
+        self._timed = *_TIMED, f"--num_threads={threads}"
+        self._calibration = folder / "calibration.json"
 
     def _report(self, *arguments: object) -> Any:
         (path := self._folder / "report.json").unlink(missing_ok=True)
@@ -50,17 +53,13 @@ class Bench:
             raise SystemExit(done.stderr)
         return json.loads(path.read_text())
 
-    def _own(self, case: Case) -> list[str]:
-        """Two replicas have a core each."""
-        return [*_TIMED, *["--num_threads=1"] * (case.replicas > 1)]
-
     def _serving(self, case: Case) -> Any:
-        flags = *self._own(case), *_FIXED, f"--data_parallel_size={case.replicas}"
+        flags = *self._timed, *_FIXED, f"--data_parallel_size={case.replicas}"
         return running(*tierline_server(self._model, *flags))
 
-    def calibrate(self, case: Case) -> None:
-        output = f"--output={self._folder}/{case.replicas}.json"
-        command = bench_command(self._model, "calibrate", *self._own(case), output)
+    def calibrate(self) -> None:
+        output = f"--output={self._calibration}"
+        command = bench_command(self._model, "calibrate", *self._timed, output)
         subprocess.run(command, check=True, capture_output=True)
 
     def saturation(self, case: Case) -> float:
@@ -76,9 +75,8 @@ class Bench:
 
     def plan(self, case: Case, load: float, *flags: str) -> Any:
         fleet = f"--replicas={case.replicas}", "--policy=cache_aware", "--remote_cache_size=0"
-        calibration = f"--calibration={self._folder}/{case.replicas}.json"
         given = *case.flags, case.at(load), f"--slo={case.slo or _ANY_LATENCY}", *_FIXED, *fleet
-        return self._report("plan-capacity", *given, calibration, *flags)
+        return self._report("plan-capacity", *given, f"--calibration={self._calibration}", *flags)
 
     def highest_planned(self, case: Case) -> float:
         highest = self.plan(case, start := case.saturation / 2)["limit"]["highest_passing"] or 0
@@ -111,8 +109,17 @@ def _cases(mooncake: Path, azure: Path, agents: Path) -> list[Case]:
 @click.argument("mooncake", type=click.Path(path_type=Path, exists=True))
 @click.argument("azure", type=click.Path(path_type=Path, exists=True))
 @click.option("--rounds", default=3)
+@click.option("--threads", default=1, help="Of each replica.")
+@click.option("--load", "shares", multiple=True, default=(0.5, 0.8), help="Shares of saturation.")
 @click.option("--find-rate/--no-find-rate", default=True)
-def main(mooncake: Path, azure: Path, rounds: int, find_rate: bool) -> None:
+def main(
+    mooncake: Path,
+    azure: Path,
+    rounds: int,
+    threads: int,
+    shares: tuple[float, ...],
+    find_rate: bool,
+) -> None:
     model = str(Checkpoint(DEFAULT_MODEL).folder)
     pairs = defaultdict[tuple[str, str, str], list[tuple[float, float]]](list)
 
@@ -121,15 +128,16 @@ def main(mooncake: Path, azure: Path, rounds: int, find_rate: bool) -> None:
         click.echo(f"{', '.join(key)}: {predicted:.4g} against {measured:.4g}", err=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        bench, agents = Bench(model, Path(folder)), Path(folder, "agents.jsonl")
+        bench, agents = Bench(model, Path(folder), threads), Path(folder, "agents.jsonl")
         making = bench_command(model, "prepare-dataset", f"--output={agents}", "agent", *_AGENTS)
         subprocess.run(making, check=True, capture_output=True)
-        cases = _cases(mooncake, azure, agents)
+        room = len(machine.processors().cores) // threads
+        cases = [case for case in _cases(mooncake, azure, agents) if case.replicas <= room]
         for _ in range(rounds):
+            bench.calibrate()
             for case in cases:
-                bench.calibrate(case)
                 case.saturation = case.saturation or bench.saturation(case)
-                for share in 0.5, 0.8:
+                for share in sorted(shares):
                     report = bench.plan(case, share * case.saturation, "--verify")
                     both = [report["verification"][key] for key in ("predicted", "measured")]
                     row = case.name, f"{share:.0%}"
@@ -140,12 +148,14 @@ def main(mooncake: Path, azure: Path, rounds: int, find_rate: bool) -> None:
                 if find_rate and case.replicas == 1:
                     key = case.name, case.slo, "highest load"
                     note(key, bench.highest_planned(case), bench.find_rate(case))
-    print("| Workload | Load | Figure | Predicted | Measured | Error |\n|---|---|---|---|---|---|")
+    print("| Workload | Load | Figure | Predicted | Measured | Error | Measured, by round |")
+    print("|---" * 7 + "|")
     for key, values in pairs.items():
         predicted, measured = map(median, zip(*values, strict=True))
         error = f"{predicted / measured - 1:+.0%}" if measured else ""
         error = f"{predicted - measured:+.1f} points" if "hits" in key[2] else error
-        print("|", " | ".join([*key, f"{predicted:.4g}", f"{measured:.4g}", error]), "|")
+        each = ", ".join(f"{value:.4g}" for _, value in values)
+        print("|", " | ".join([*key, f"{predicted:.4g}", f"{measured:.4g}", error, each]), "|")
 
 
 if __name__ == "__main__":
