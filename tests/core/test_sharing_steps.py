@@ -3,6 +3,7 @@
 from itertools import count
 
 from tests.core.driving import add, commit, scheduler_with, steps
+from tierline.core.prefix import PrefixFinder
 from tierline.core.step import Budget
 
 FLAT = 1 << 20  # so much work for each token that its position does not count
@@ -66,6 +67,15 @@ def test_a_long_prompt_that_is_mostly_cached_counts_as_short():
     step(scheduler)
     add(scheduler, 2, [5] * 303)
     assert step(scheduler) == {2: 3, 1: 17}
+
+
+def test_long_prompts_in_the_queue_are_not_searched_for_in_every_step(monkeypatch):
+    scheduler = scheduler_with(999, max_num_tokens=20, short_first=True)
+    for request_id in range(4):
+        add(scheduler, request_id, [request_id + 1] * 200)
+    step(scheduler)
+    monkeypatch.delattr(PrefixFinder, "in_memory")
+    assert step(scheduler) == {0: 20}
 
 
 def test_no_flood_of_short_prompts_starves_long_ones():

@@ -23,6 +23,7 @@ from tierline.core.cache import Cache, Tiers
 from tierline.core.counters import Counters
 from tierline.core.groups import FullAttention, Recurrent
 from tierline.core.keys import state_keys
+from tierline.core.manager import CacheManager
 from tierline.core.request import Request, Status
 from tierline.core.retention import Claim, Retention
 from tierline.core.scheduler import Scheduler
@@ -295,6 +296,12 @@ class Scheduling(RuleBasedStateMachine):
         assert len(in_host) == len(self.cache.host)
         assert not any(key in self.cache.pool for key in in_host)
         assert not (self.policy.reserve_outputs and self.scheduler.counters.preemptions)
+
+    @invariant()
+    def the_quick_check_rules_out_no_hit(self):
+        manager = CacheManager(self.cache, self.groups, self.recurrent)
+        for request in self.scheduler.waiting.first(3):
+            assert manager.may_hit(request, manager.find_in_memory(request).tokens)
 
     @invariant()
     def statuses_are_true(self):

@@ -32,6 +32,10 @@ class CacheManager:
         self._extend_keys(request)
         return self._finder.in_memory(request)
 
+    def may_hit(self, request: Request, tokens: int) -> bool:
+        self._extend_keys(request)
+        return self._finder.may_reach(request, tokens)
+
     def awaits_look_up(self, request: Request, hit: Hit) -> bool:
         """Asks the remote tier, if that is due. It is for a request that is about to start."""
         remote, now = self._cache.tiers.remote, self._cache.now

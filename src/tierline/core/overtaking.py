@@ -10,16 +10,20 @@ def overtakers(
     running: Sequence[Request],
     waiting: Sequence[Request],
     tokens_left: Callable[[Request], int],
+    may_be_within: Callable[[Request, int], bool],
     short_first: bool,
 ) -> list[Request]:
-    """The more urgent ones, and then perhaps those with half its tokens left; shortest first."""
+    """The more urgent ones, and then perhaps those with half its tokens left; shortest first.
+
+    `may_be_within` quickly rules out most of those with more tokens left than a given number.
+    """
     if waiting and waiting[0].priority == head.priority and waiting[0].id < head.id:
         waiting = ()  # the head has itself overtaken that one, which must not go on for ever
-    least_urgent = head.priority if short_first else head.priority - 1
+    last = head.priority, (most := tokens_left(head) // 2)
     ranks = {
         request: (request.priority, tokens_left(request))
         for request in (*running, *waiting)
-        if request.priority <= least_urgent
+        if request.priority < head.priority
+        or (short_first and request.priority == head.priority and may_be_within(request, most))
     }
-    last = head.priority, tokens_left(head) // 2
     return sorted((request for request in ranks if ranks[request] <= last), key=ranks.__getitem__)

@@ -48,6 +48,13 @@ class PrefixFinder:
             awaits += (self._states.mark_at(request, position) for position in missed)
         return hit._replace(awaits=awaits)
 
+    def may_reach(self, request: Request, tokens: int) -> bool:
+        """False only if its hit in memory is shorter than this. It looks at a single block."""
+        if tokens <= 0 or request.parked or not self._lasting:
+            return True
+        keys, index = request.tables[self._lasting[0][0]].keys, (tokens - 1) // self._size
+        return index < len(keys) and self._cache.in_memory(keys[index])
+
     def possible_keys(self, request: Request) -> list[bytes]:
         """Of every block that a hit could have. Those in memory may be evicted before it starts."""
         end = self._reusable_blocks(request)

@@ -196,7 +196,9 @@ class Scheduler:
         if step.chunk(head.scheduled, needed) == needed:
             return []
         queue = self.waiting.first(min(self._places(), _MOST_LOOKED_AT)) if may_start else []
-        passing = overtakers(head, others, queue, self._tokens_left, self.policy.short_first)
+        passing = overtakers(
+            head, others, queue, self._tokens_left, self._may_be_within, self.policy.short_first
+        )
         admissions = None
         with step.half_kept():
             for request in passing:
@@ -212,6 +214,10 @@ class Scheduler:
         if request.status is Status.WAITING:
             return len(request.tokens) - self._manager.find_in_memory(request).tokens
         return _outstanding(request)
+
+    def _may_be_within(self, request: Request, tokens: int) -> bool:
+        needed = len(request.tokens) - tokens
+        return request.status is not Status.WAITING or self._manager.may_hit(request, needed)
 
     def _read_prompt(self, request: Request, step: Step) -> bool:
         if count := step.chunk(request.scheduled, _outstanding(request)):
