@@ -64,6 +64,12 @@ def test_times_that_can_be_worked_out_by_hand():
     assert times(simulate(layout(costs=server), [first], TRACE)) == [(107, 107 + 49 * 13)]
 
 
+def test_the_first_request_of_a_burst_starts_before_the_others_are_in():
+    samples = [row(number, 11, 1) for number in range(3)]
+    run = simulate(layout(costs=Costs(STEP, request=0.002)), samples, TRACE)
+    assert [first for first, _ in times(run)] == [2 + 20, 22 + 31, 22 + 31]
+
+
 def test_a_queue_is_as_long_as_theory_says():
     """One at a time, at random: M/D/1."""
     samples = [row(number, 1, 10) for number in range(4000)]

@@ -73,7 +73,7 @@ class Replica:
         self._step: _Step | None = None
         self._last = Plan(())
         self._stretch: Stretch | None = None
-        self._started = self._loads_end = 0
+        self._started = self._intake_end = self._loads_end = 0
         self._lost = 0.0  # seconds that other work takes from the next step
         self._touched = 0  # blocks whose first use has been charged
         self.due = NEVER
@@ -88,9 +88,11 @@ class Replica:
         return _LOOK_UP_SECONDS + blocks * self._costs.remote_block < computing
 
     def add(self, request: Request, now: int) -> None:
+        """The server takes requests in one by one, so the first of a burst starts by itself."""
         if self._step:
             self._lost += self._costs.request
-        self._later(now + _ns(self._costs.request), partial(self._scheduler.add, request))
+        self._intake_end = max(now, self._intake_end) + _ns(self._costs.request)
+        self._later(self._intake_end, partial(self._scheduler.add, request))
 
     def finish_step(self, now: int) -> list[Request]:
         """Returns the requests that have got their first token or their last."""
