@@ -70,6 +70,13 @@ def test_the_first_request_of_a_burst_starts_before_the_others_are_in():
     assert [first for first, _ in times(run)] == [2 + 20, 22 + 31, 22 + 31]
 
 
+@pytest.mark.parametrize(("share", "lost"), [(0, 0), (0.25, 1), (1, 4)])
+def test_a_request_holds_up_running_steps_by_its_share(share, lost):
+    costs = Costs(STEP, request=0.004, request_share=share)
+    run = simulate(layout(costs=costs), [row(0, 1, 20), row(1, 1, 1, at=0.055)], TRACE)
+    assert times(run)[0] == (14, 4 + 20 * 10 + 1 + lost)
+
+
 def test_a_queue_is_as_long_as_theory_says():
     """One at a time, at random: M/D/1."""
     samples = [row(number, 1, 10) for number in range(4000)]

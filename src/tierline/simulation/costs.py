@@ -85,3 +85,4 @@ class Costs:
     store_write: float = 0  # what writing a block in the background takes from the steps
     remote_block: float = 0  # to load it; this depends on the network, so it is not measured
     fresh_block: float = 0  # for the system to give memory to one that was never used
+    request_share: float = 1  # the part of `request` that holds up the steps running meanwhile

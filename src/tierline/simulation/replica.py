@@ -90,7 +90,7 @@ class Replica:
     def add(self, request: Request, now: int) -> None:
         """The server takes requests in one by one, so the first of a burst starts by itself."""
         if self._step:
-            self._lost += self._costs.request
+            self._lost += self._costs.request * self._costs.request_share
         self._intake_end = max(now, self._intake_end) + _ns(self._costs.request)
         self._later(self._intake_end, partial(self._scheduler.add, request))
 

@@ -253,7 +253,11 @@ def test_a_calibration_and_two_real_replicas_with_a_remote_tier(plan, tierline, 
     own = "--load_format=dummy", "--num_threads=1"
     done = tierline("bench", "-m", tiny, "calibrate", *own, "--output=made.json")
     made = json.loads(Path("made.json").read_text())
-    assert done.status == 0 and made["costs"].keys() == {*STORED["costs"], "fresh_block"}
+    assert done.status == 0 and made["costs"].keys() == {
+        *STORED["costs"],
+        "fresh_block",
+        "request_share",
+    }
     assert made["costs"]["fresh_block"] > 0
     assert made["machine"].keys() == STORED["machine"].keys() and made["shape"] == STORED["shape"]
 

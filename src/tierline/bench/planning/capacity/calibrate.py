@@ -34,7 +34,7 @@ from tierline.simulation.costs import Costs, Work
 logger = logging.getLogger(__name__)
 
 _TIER_PROBE, _TIER_OUTPUT, _WRITING_SECONDS = 256, 4, 5
-_STREAMS, _STREAMED_TOKENS, _SERVER_SECONDS = 8, 17, 10
+_STREAMS, _STREAMED_TOKENS, _PASSERS, _SERVER_SECONDS = 8, 17, 5, 12
 _FRESH_BYTES = GIB // 4
 _PROCESS_BYTES = GIB  # of a rank beside its weights, its steps and its cache, with some to spare
 
@@ -52,15 +52,15 @@ def _fresh_block_cost(loaded: Loaded) -> float:
     return first_write_seconds(_FRESH_BYTES) * loaded.primary_tier.block_bytes / _FRESH_BYTES
 
 
-def _server_costs(url: str, name: str, model: Model) -> tuple[float, float, float]:
-    """Of a request, and of streaming a step and a token, from differences between adjacent runs."""
+def _server_costs(url: str, name: str, model: Model) -> dict[str, float]:
+    """Those fields of `Costs`, from differences between adjacent runs."""
     from tierline.bench.targets.endpoint.client import EndpointLoad, Server  # slow to import
 
     server = Server(Address.of(url, None), name, DEFAULT_TIMEOUT)
     prompt = TracePrompt.unshared(0, 1, Vocabulary.within(model))
 
-    def seconds(outputs: Sequence[int], streaming: bool) -> float:
-        load, results = Load(GREEDY, streaming=streaming), Results()
+    def seconds(outputs: Sequence[int], streaming: bool, at_once: int | None = None) -> float:
+        load, results = Load(GREEDY, at_once, streaming=streaming), Results()
         samples = [Sample(prompt, tokens, "a probe") for tokens in outputs]
         EndpointLoad(server, model, load, results, None).run(
             conversations_of(samples), lambda done: None
@@ -69,16 +69,25 @@ def _server_costs(url: str, name: str, model: Model) -> tuple[float, float, floa
             raise EngineError(f"calibration failed: {min(results.failures.values()).message}")
         return (results.wall_time or 0) / 1e9
 
-    requests, streams = [], {1: list[float](), _STREAMS: list[float]()}
+    requests, hold_ups, streams = [], [], {1: list[float](), _STREAMS: list[float]()}
     for _ in rounds(_SERVER_SECONDS):
         for count, extras in streams.items():
             batch = [_STREAMED_TOKENS] * count
             extras.append((seconds(batch, True) - seconds(batch, False)) / _STREAMED_TOKENS)
         step = (seconds([_STREAMED_TOKENS], False) - seconds([1], False)) / (_STREAMED_TOKENS - 1)
         requests.append(seconds([1], True) - step)
+        # Beside one stream, the same number of tokens goes to several requests or to one.
+        several = seconds([_STREAMED_TOKENS, *[1] * _PASSERS], True, at_once=2)
+        hold_ups.append((several - seconds([_STREAMED_TOKENS, _PASSERS], True)) / (_PASSERS - 1))
     one, many = (max(0, median(extras)) for extras in streams.values())
     token = max(0, many - one) / (_STREAMS - 1)
-    return max(0, median(requests)), max(0, one - token), token
+    request = max(0, median(requests))
+    return {
+        "request": request,
+        "request_share": min(max(0, median(hold_ups)), request) / (request or 1),
+        "streamed_step": max(0, one - token),
+        "streamed_token": token,
+    }
 
 
 def calibrate(config: Configuration, name: str) -> Calibration:
@@ -102,7 +111,14 @@ def calibrate(config: Configuration, name: str) -> Calibration:
         with serving(loaded.config.given() | {"served_model_name": "probe"}) as url:
             server = _server_costs(url, "probe", model)
     tables = len(sizing.groups.tables)  # the probes count a block in each of them as one
-    costs = Costs(step, *server, host / tables, disk / tables, write / tables, fresh_block=fresh)
+    costs = Costs(
+        step,
+        **server,
+        host_block=host / tables,
+        disk_block=disk / tables,
+        store_write=write / tables,
+        fresh_block=fresh,
+    )
     settings = {setting: config.value(setting) for setting in TIMED_SETTINGS}
     settings["backend"] = loaded.settings.backend
     settings["num_threads"] = loaded.settings.num_threads
