@@ -139,8 +139,8 @@ class Replica:
         computing, streaming = self._costs.step.seconds(work), self._streaming(work)
         if decodes := pieces[: len(pieces) - len(prompts)]:
             self.decode_ns += _ns(self._seconds(decodes) if prompts else computing + streaming)
-        paced, self._lost, self._last = computing + self._lost, 0, plan
-        self._step = _Step(plan, budget, bool(prompts), is_steady, _ns(paced))
+        paced, self._lost = computing + self._lost, 0
+        self._step, self._last = _Step(plan, budget, bool(prompts), is_steady, _ns(paced)), plan
         self._started, self.due = now, now + max(1, _ns(paced + streaming + self._touch()))
 
     @property
@@ -161,9 +161,8 @@ class Replica:
 
     def _streaming(self, work: Work) -> float:
         """The server takes this between two steps, so the pacer does not see it."""
-        return (
-            work.samples and self._costs.streamed_step + self._costs.streamed_token * work.samples
-        )
+        costs = self._costs
+        return costs.streamed_step + costs.streamed_token * work.samples if work.samples else 0
 
     def _touch(self) -> float:
         """A real replica pays this bit by bit as it writes, so it must not jolt the pacer."""

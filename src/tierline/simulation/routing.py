@@ -25,8 +25,10 @@ class _CacheAware:
         known = list(takewhile(self._last_sent.__contains__, prefixes))
         is_uneven = most - least > _IMBALANCE_REQUESTS and most > least * _IMBALANCE_RATIO
         follows = not is_uneven and len(known) * size > _LEAST_MATCH * len(prompt)
-        idlest = [replica for replica, load in enumerate(loads) if load == least]
-        chosen = self._last_sent[known[-1]] if follows else self._random.choice(idlest)
+        if follows:
+            chosen = self._last_sent[known[-1]]
+        else:
+            chosen = self._random.choice([n for n, load in enumerate(loads) if load == least])
         self._last_sent.update(dict.fromkeys(prefixes, chosen))
         return chosen
 
