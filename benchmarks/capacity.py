@@ -23,6 +23,7 @@ _AGENTS = "--num-sessions=80", "--num-turns=4", "--system-len=256", "--input-mea
 _AGENTS += "--output-mean=16", "--pause-mean=300"
 _SHOWN = "ttft_p50", "ttft_p95", "e2e_p50", "e2e_p95"
 _ANY_LATENCY = "ttft_p95=600s"
+_CASES = "mooncake", "azure", "agents", "replicas"
 _IDLE = 0.01  # a speed at which a trace's requests end as fast as they come
 
 
@@ -94,20 +95,21 @@ class Bench:
         return float(report["highest_passing"] or 0)
 
 
-def _cases(mooncake: Path, azure: Path, agents: Path) -> list[Case]:
+def _cases(mooncake: Path, azure: Path, agents: Path) -> dict[str, Case]:
     first = f"--dataset={mooncake}", "--num_requests=200", "--length_scale=0.015625"
     second = f"--dataset={azure}", "--num_requests=200", "--length_scale=0.0625"
-    return [
-        Case("Mooncake", first),
-        Case("Azure", second),
-        Case("Agents", (f"--dataset={agents}",), is_trace=False),
-        Case("Mooncake, two replicas", first, replicas=2),
-    ]
+    return {
+        "mooncake": Case("Mooncake", first),
+        "azure": Case("Azure", second),
+        "agents": Case("Agents", (f"--dataset={agents}",), is_trace=False),
+        "replicas": Case("Mooncake, two replicas", first, replicas=2),
+    }
 
 
 @click.command()
 @click.argument("mooncake", type=click.Path(path_type=Path, exists=True))
 @click.argument("azure", type=click.Path(path_type=Path, exists=True))
+@click.option("--case", "names", multiple=True, type=click.Choice(_CASES), default=_CASES)
 @click.option("--rounds", default=3)
 @click.option("--threads", default=1, help="Of each replica.")
 @click.option("--load", "shares", multiple=True, default=(0.5, 0.8), help="Shares of saturation.")
@@ -115,6 +117,7 @@ def _cases(mooncake: Path, azure: Path, agents: Path) -> list[Case]:
 def main(
     mooncake: Path,
     azure: Path,
+    names: tuple[str, ...],
     rounds: int,
     threads: int,
     shares: tuple[float, ...],
@@ -131,8 +134,10 @@ def main(
         bench, agents = Bench(model, Path(folder), threads), Path(folder, "agents.jsonl")
         making = bench_command(model, "prepare-dataset", f"--output={agents}", "agent", *_AGENTS)
         subprocess.run(making, check=True, capture_output=True)
-        room = len(machine.processors().cores) // threads
-        cases = [case for case in _cases(mooncake, azure, agents) if case.replicas <= room]
+        cases = [_cases(mooncake, azure, agents)[name] for name in names]
+        for case in cases:
+            if case.replicas * threads > len(machine.processors().cores):
+                raise click.UsageError(f"{case.name}: too few cores; choose others with --case")
         for _ in range(rounds):
             bench.calibrate()
             for case in cases:
