@@ -19,6 +19,7 @@ class Layout:
     disk_blocks: int = 0  # of each replica
     remote_blocks: int = 0
     shares_disk: bool = False  # as replicas on one host do
+    seed: int = 0  # for the router's ties
 
     def coarser(self, factor: int, longest: int) -> "Layout":
         """With so many blocks as one, where the model allows it. `longest` must still fit."""
@@ -55,7 +56,7 @@ class Fleet:
         if layout.shares_disk:
             disks = disks[:1] * count
         self.replicas = [Replica(engine, disk, remote) for disk in disks]
-        self._route = router_for(layout.policy, count, engine.groups.block_tokens)
+        self._route = router_for(layout.policy, count, engine.groups.block_tokens, layout.seed)
         self._root = b"" if engine.settings.kv_cache_config.enable_block_reuse else None
         self._loads = [0] * count
         self._first_tokens: dict[int, int] = {}

@@ -13,10 +13,10 @@ _IMBALANCE_REQUESTS, _IMBALANCE_RATIO = 64, 1.5  # beyond both, only the load co
 
 
 class _CacheAware:
-    def __init__(self, block_tokens: int) -> None:
+    def __init__(self, block_tokens: int, seed: int) -> None:
         self._size = block_tokens
         self._last_sent: dict[int, int] = {}  # the replica, by the hash of a prefix
-        self._random = random.Random(0)
+        self._random = random.Random(seed)
 
     def __call__(self, prompt: "array[int]", loads: Sequence[int]) -> int:
         size, least, most = self._size, min(loads), max(loads)
@@ -33,8 +33,12 @@ class _CacheAware:
         return chosen
 
 
-def router_for(policy: str, replicas: int, block_tokens: int) -> Router:
-    if policy == "cache_aware" and replicas > 1:
-        return _CacheAware(block_tokens)
+def is_random(policy: str, replicas: int) -> bool:
+    return policy == "cache_aware" and replicas > 1
+
+
+def router_for(policy: str, replicas: int, block_tokens: int, seed: int = 0) -> Router:
+    if is_random(policy, replicas):
+        return _CacheAware(block_tokens, seed)
     turns = count()
     return lambda prompt, loads: next(turns) % replicas

@@ -9,6 +9,8 @@ from tests.bench.sample_files import trace_row, write_rows
 from tests.checkpoints import TOKEN_BYTES, write_config
 from tests.stores import server_program
 from tierline import machine
+from tierline.bench.planning.capacity import trials
+from tierline.bench.reports.metrics import summarise
 from tierline.config.resolve import from_file, from_text, resolve
 
 STORED = json.loads(Path(__file__).with_name("calibration_v1.json").read_text())
@@ -123,6 +125,24 @@ def test_a_router_that_crowds_one_replica_is_the_limit(plan):
     write_rows(documents(60, 1, 200))
     fixed = "--replicas=8", "--policy=cache_aware", "--request_rate=4"
     assert plan(*fixed, *STEPS, slo="--slo=tpot_p95=15ms").report["limit"]["resource"] == "policy"
+
+
+def test_a_short_workload_gets_the_median_of_the_routers_draws(plan, monkeypatch):
+    write_rows(documents(60, shared=30))
+    simulate, draws = trials.simulate, {}
+
+    def noted(layout, *others):
+        run = simulate(layout, *others)
+        latencies = summarise((m.latency for m in run.results.measurements), 1e-6)
+        draws.setdefault(layout.seed, latencies["p95"])  # the planned load comes first
+        return run
+
+    monkeypatch.setattr(trials, "simulate", noted)
+    fixed = "--replicas=3", "--policy=cache_aware", "--remote_cache_size=0", "--request_rate=8"
+    done = plan(*fixed, "--kv_cache_memory_bytes=1MiB", *STEPS, slo="--slo=ttft_p95=60s")
+    assert done.status == 0, done.err
+    predicted = done.plan["prediction"]["percentiles_ms"]["e2e_p95"]
+    assert len(draws) == 5 and predicted == sorted(draws.values())[2] != draws[0]
 
 
 def test_a_load_that_ends_before_its_queue_can_show_does_not_pass(plan):

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from statistics import median
@@ -16,10 +16,13 @@ from tierline.bench.planning.simulated import Simulated, simulate
 from tierline.bench.reports.metrics import Measurement, ratio, summarise
 from tierline.bench.reports.overload import conversation_spans, is_overloaded
 from tierline.bench.reports.slo import LostCause, slo_sections
+from tierline.simulation.routing import is_random
 
 logger = logging.getLogger(__name__)
 
 _FAR = 10  # a simulation is given up once it is sure to miss an objective by this factor
+# The router's luck moves a short run's latencies by 10% or so. A long run averages it out.
+_DRAWS, _MOST_REQUESTS_IN_DRAWS = (3, 5), 2000
 _TIMES = {"ttft": "time_to_first_token", "tpot": "time_per_output_token", "e2e": "latency"}
 PERCENTILES = "p50", "p95", "p99"
 
@@ -79,6 +82,18 @@ def _prediction(
     }
 
 
+def _draws(setup: Setup, requests: int) -> int:
+    counts = _DRAWS if is_random(setup.policy, setup.replicas) else ()
+    return max((n for n in counts if n * requests <= _MOST_REQUESTS_IN_DRAWS), default=1)
+
+
+def _medians(values: Sequence[Any]) -> Any:
+    """Figure by figure. Their number is odd, so a verdict is that of most of them."""
+    if isinstance(first := values[0], dict):
+        return {key: _medians([value[key] for value in values]) for key in first}
+    return None if None in values else median(values)
+
+
 class Trials:
     def __init__(self, space: Space, demand: Demand, slo: Mapping[str, float]) -> None:
         self.space, self.demand, self._slo = space, demand, slo
@@ -105,12 +120,15 @@ class Trials:
 
     def _run(self, setup: Setup, load: float, far: float, shares_disk: bool = False) -> Trial:
         samples, sending = self.demand.at(load)
-        layout = replace(self.space.layout_of(setup), shares_disk=shares_disk)
-        run = simulate(layout, samples, sending, LostCause(self._slo, len(samples), far))
-        if not run.is_whole:
-            return Trial(setup, load, None)
-        spans = conversation_spans(run.results.measurements, samples)
-        is_open = sending.arrivals != "closed"
-        overloaded = is_overloaded(spans) if is_open else None
-        too_short = is_open and not overloaded and _is_too_short(spans)
-        return Trial(setup, load, _prediction(run, self._slo, overloaded, too_short))
+        predictions = []
+        for seed in range(_draws(setup, len(samples))):
+            layout = replace(self.space.layout_of(setup), shares_disk=shares_disk, seed=seed)
+            run = simulate(layout, samples, sending, LostCause(self._slo, len(samples), far))
+            if not run.is_whole:
+                return Trial(setup, load, None)
+            spans = conversation_spans(run.results.measurements, samples)
+            is_open = sending.arrivals != "closed"
+            overloaded = is_overloaded(spans) if is_open else None
+            too_short = is_open and not overloaded and _is_too_short(spans)
+            predictions.append(_prediction(run, self._slo, overloaded, too_short))
+        return Trial(setup, load, _medians(predictions))
